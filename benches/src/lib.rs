@@ -1,0 +1,1 @@
+//! Benchmarks of sparsefuse, alone and beside its peers.

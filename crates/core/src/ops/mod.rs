@@ -1,0 +1,14 @@
+//! The boundary between builders and backends: the op traits, and the descriptions they receive.
+//!
+//! The `ops-*` crates check a call and then describe it with these plain structs. A backend trusts
+//! the description, bounds included, so no crate that programs depend on re-exports the structs.
+
+mod gemm;
+mod operand;
+mod sparse24;
+mod spgemm;
+
+pub use gemm::{Addend, Epilogue, Gemm, GemmOps, GemmWeights, Packed};
+pub use operand::{Matrix, MatrixMut, Operand, Output, Placement};
+pub use sparse24::{Exchange, Sparse24Ops};
+pub use spgemm::{Algorithm, CsrArrays, CsrBuffers, Spgemm, SpgemmOps};

@@ -1,0 +1,75 @@
+use std::borrow::{Borrow, BorrowMut};
+use std::fmt;
+
+use crate::{Device, Element, Layout, Result, Shape, View, ViewMut};
+
+/// A packed row-major array that owns its device memory.
+pub struct Tensor<T: Element, D: Device> {
+    device: D,
+    buffer: D::Buffer<T>,
+    layout: Layout,
+}
+
+impl<T: Element, D: Device> Tensor<T, D> {
+    /// Takes over a buffer, with no copy.
+    pub fn from_buffer(
+        device: &D,
+        buffer: D::Buffer<T>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let layout = Layout::packed(shape)?;
+        layout.check_fits(D::capacity(buffer.borrow()))?;
+        Ok(Self { device: device.clone(), buffer, layout })
+    }
+
+    /// Gives up the buffer, with no copy.
+    pub fn into_buffer(self) -> D::Buffer<T> {
+        self.buffer
+    }
+
+    /// The extents.
+    pub fn shape(&self) -> Shape {
+        *self.layout.shape()
+    }
+
+    /// The device that holds the elements.
+    pub fn device(&self) -> &D {
+        &self.device
+    }
+
+    /// The memory, to view under another [`Layout`] or to pass to the caller's own kernels.
+    pub fn memory(&self) -> &D::Memory<T> {
+        self.buffer.borrow()
+    }
+
+    /// The memory, to write to.
+    pub fn memory_mut(&mut self) -> &mut D::Memory<T> {
+        self.buffer.borrow_mut()
+    }
+
+    /// The whole tensor as an operand. `&tensor` converts to the same.
+    pub fn view(&self) -> View<'_, T, D> {
+        View { memory: self.buffer.borrow(), layout: self.layout }
+    }
+
+    /// The whole tensor as an output. `&mut tensor` converts to the same.
+    pub fn view_mut(&mut self) -> ViewMut<'_, T, D> {
+        ViewMut { memory: self.buffer.borrow_mut(), layout: self.layout }
+    }
+
+    /// A view with the last two dimensions swapped.
+    pub fn t(&self) -> View<'_, T, D> {
+        self.view().t()
+    }
+
+    /// Waits for the device and copies the elements to the host, row-major.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.device.download(self.memory(), self.layout.shape().count())
+    }
+}
+
+impl<T: Element, D: Device> fmt::Debug for Tensor<T, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor<{}>{:?} on {}", T::DTYPE, self.shape(), self.device.name())
+    }
+}

@@ -1,0 +1,153 @@
+use std::fmt;
+
+use crate::ops::GemmOps;
+use crate::{Device, Element, Layout, Result, Shape, Tensor};
+
+/// An operand: borrowed device memory and a [`Layout`] that fits inside it.
+pub struct View<'a, T: Element, D: Device> {
+    pub(crate) memory: &'a D::Memory<T>,
+    pub(crate) layout: Layout,
+}
+
+impl<'a, T: Element, D: Device> View<'a, T, D> {
+    pub(crate) fn new(memory: &'a D::Memory<T>, layout: Layout) -> Result<Self> {
+        layout.check_fits(D::capacity(memory))?;
+        Ok(Self { memory, layout })
+    }
+
+    /// The borrowed memory.
+    pub fn memory(&self) -> &'a D::Memory<T> {
+        self.memory
+    }
+
+    /// Where the elements lie.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The extents.
+    pub fn shape(&self) -> Shape {
+        *self.layout.shape()
+    }
+
+    /// The last two dimensions swapped.
+    #[must_use]
+    pub fn t(self) -> Self {
+        Self { layout: self.layout.t(), ..self }
+    }
+}
+
+impl<T: Element, D: Device> Clone for View<'_, T, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: Element, D: Device> Copy for View<'_, T, D> {}
+
+impl<T: Element, D: Device> fmt::Debug for View<'_, T, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("View").field(&T::DTYPE).field(&self.layout).finish()
+    }
+}
+
+impl<'a, T: Element, D: Device> From<&'a Tensor<T, D>> for View<'a, T, D> {
+    fn from(tensor: &'a Tensor<T, D>) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a, T: Element, D: Device> From<&View<'a, T, D>> for View<'a, T, D> {
+    fn from(view: &Self) -> Self {
+        *view
+    }
+}
+
+/// An output: device memory borrowed for writing, under a [`Layout`] whose elements are distinct.
+pub struct ViewMut<'a, T: Element, D: Device> {
+    pub(crate) memory: &'a mut D::Memory<T>,
+    pub(crate) layout: Layout,
+}
+
+impl<'a, T: Element, D: Device> ViewMut<'a, T, D> {
+    pub(crate) fn new(memory: &'a mut D::Memory<T>, layout: Layout) -> Result<Self> {
+        layout.check_fits(D::capacity(memory))?;
+        layout.check_distinct()?;
+        Ok(Self { memory, layout })
+    }
+
+    /// Gives up the borrowed memory.
+    pub fn into_memory(self) -> &'a mut D::Memory<T> {
+        self.memory
+    }
+
+    /// Where the elements lie.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The extents.
+    pub fn shape(&self) -> Shape {
+        *self.layout.shape()
+    }
+
+    /// The last two dimensions swapped.
+    #[must_use]
+    pub fn t(self) -> Self {
+        Self { layout: self.layout.t(), memory: self.memory }
+    }
+}
+
+impl<T: Element, D: Device> fmt::Debug for ViewMut<'_, T, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ViewMut").field(&T::DTYPE).field(&self.layout).finish()
+    }
+}
+
+impl<'a, T: Element, D: Device> From<&'a mut Tensor<T, D>> for ViewMut<'a, T, D> {
+    fn from(tensor: &'a mut Tensor<T, D>) -> Self {
+        tensor.view_mut()
+    }
+}
+
+impl<'a, T: Element, D: Device> From<&'a mut ViewMut<'_, T, D>> for ViewMut<'a, T, D> {
+    fn from(view: &'a mut ViewMut<'_, T, D>) -> Self {
+        Self { memory: view.memory, layout: view.layout }
+    }
+}
+
+/// The right operand of `matmul`, of shape `[K, N]`.
+pub enum Weights<'a, T: Element, D: GemmOps> {
+    /// Any view; leading dimensions are batches.
+    Dense(View<'a, T, D>),
+    /// The transpose of prepacked `[N, K]` weights.
+    Prepacked(&'a D::Prepacked<T>),
+    /// The transpose of 2:4 `[N, K]` weights.
+    Sparse24(&'a D::Packed24<T>),
+}
+
+impl<T: Element, D: GemmOps> Clone for Weights<'_, T, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: Element, D: GemmOps> Copy for Weights<'_, T, D> {}
+
+impl<'a, T: Element, D: GemmOps> From<View<'a, T, D>> for Weights<'a, T, D> {
+    fn from(view: View<'a, T, D>) -> Self {
+        Self::Dense(view)
+    }
+}
+
+impl<'a, T: Element, D: GemmOps> From<&View<'a, T, D>> for Weights<'a, T, D> {
+    fn from(view: &View<'a, T, D>) -> Self {
+        Self::Dense(*view)
+    }
+}
+
+impl<'a, T: Element, D: GemmOps> From<&'a Tensor<T, D>> for Weights<'a, T, D> {
+    fn from(tensor: &'a Tensor<T, D>) -> Self {
+        Self::Dense(tensor.view())
+    }
+}

@@ -1,0 +1,1 @@
+//! Matrix Market and safetensors files for sparsefuse.

@@ -1,0 +1,22 @@
+//! 2:4 weights and CSR products of sparsefuse: builders, checks and naive references.
+
+#![forbid(unsafe_code)]
+
+mod csr;
+mod csr_matrix;
+mod sparse24;
+mod sparse24_matrix;
+mod spgemm;
+
+pub use csr::{Csr, CsrView};
+pub use csr_matrix::CsrMatrix;
+pub use sparse24::{Prune24, Sparse24, Sparse24Ext};
+pub use sparse24_matrix::Sparse24Matrix;
+pub use spgemm::{Spgemm, SpgemmExt};
+
+/// The names that 2:4 weights and CSR products need.
+pub mod prelude {
+    pub use crate::{
+        Csr, CsrMatrix, CsrView, Prune24, Sparse24, Sparse24Ext, Sparse24Matrix, Spgemm, SpgemmExt,
+    };
+}
