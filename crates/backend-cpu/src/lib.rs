@@ -1,1 +1,16 @@
-//! SIMD CPU kernels for sparsefuse.
+//! The CPU backend of sparsefuse: SIMD kernels chosen at run time, on the caller's rayon pool.
+
+mod buffer;
+mod device;
+
+pub use buffer::CpuBuffer;
+pub use device::Cpu;
+
+/// Everything that a program on the CPU needs.
+pub mod prelude {
+    pub use sparsefuse_core::prelude::*;
+    pub use sparsefuse_ops_gemm::prelude::*;
+    pub use sparsefuse_ops_sparse::prelude::*;
+
+    pub use crate::Cpu;
+}

@@ -1,0 +1,213 @@
+//! Owned CPU memory.
+//!
+//! A small buffer comes zeroed from the heap. A large one is an anonymous mapping: it reads as zeros
+//! without being touched, so the threads that fill it also fault it in. Those faults cost more than
+//! most products do, so a device keeps a few freed mappings for its next results.
+
+use std::borrow::{Borrow, BorrowMut};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::MmapMut;
+use sparsefuse_core::{Error, Result};
+
+/// From this size on, zeroing a buffer costs more than taking one from the pool.
+const MIN_MAPPED_BYTES: usize = 64 << 10;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const MAX_IDLE_MAPPINGS: usize = 32;
+
+/// Values in CPU memory that start on a cache line. It dereferences to a slice.
+pub struct CpuBuffer<T> {
+    storage: Storage,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+enum Storage {
+    Heap(Box<[CacheLine]>),
+    Mapped(MmapMut, Weak<Pool>),
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+impl<T: Pod> CpuBuffer<T> {
+    /// `len` zeros.
+    pub(crate) fn zeroed(pool: &Arc<Pool>, len: usize) -> Result<Self> {
+        Self::new(pool, len, |bytes| pool.map(bytes))
+    }
+
+    /// `len` values that are zero, or left over from a buffer that was dropped.
+    pub(crate) fn unspecified(pool: &Arc<Pool>, len: usize) -> Result<Self> {
+        Self::new(pool, len, |bytes| pool.reuse(bytes).or_else(|| pool.map(bytes)))
+    }
+
+    fn new(
+        pool: &Arc<Pool>,
+        len: usize,
+        map: impl FnOnce(usize) -> Option<MmapMut>,
+    ) -> Result<Self> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let storage = if bytes < MIN_MAPPED_BYTES {
+            let lines = bytes.div_ceil(size_of::<CacheLine>());
+            bytemuck::try_zeroed_slice_box(lines).ok().map(Storage::Heap)
+        } else {
+            map(bytes).map(|mapping| Storage::Mapped(mapping, Arc::downgrade(pool)))
+        };
+        let storage = storage.ok_or_else(|| Error::out_of_memory::<T>(len))?;
+        Ok(Self { storage, len, values: PhantomData })
+    }
+}
+
+impl<T: Pod> Deref for CpuBuffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let bytes: &[u8] = match &self.storage {
+            Storage::Heap(lines) => bytemuck::cast_slice(lines),
+            Storage::Mapped(mapping, _) => mapping,
+        };
+        bytemuck::cast_slice(&bytes[..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Pod> DerefMut for CpuBuffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let bytes: &mut [u8] = match &mut self.storage {
+            Storage::Heap(lines) => bytemuck::cast_slice_mut(lines),
+            Storage::Mapped(mapping, _) => mapping,
+        };
+        bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Pod> Borrow<[T]> for CpuBuffer<T> {
+    #[inline]
+    fn borrow(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> BorrowMut<[T]> for CpuBuffer<T> {
+    #[inline]
+    fn borrow_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for CpuBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.deref().fmt(f)
+    }
+}
+
+impl<T> Drop for CpuBuffer<T> {
+    fn drop(&mut self) {
+        let storage = std::mem::replace(&mut self.storage, Storage::Heap(Box::default()));
+        if let Storage::Mapped(mapping, pool) = storage
+            && let Some(pool) = pool.upgrade()
+        {
+            pool.keep(mapping);
+        }
+    }
+}
+
+/// Freed mappings, oldest first.
+#[derive(Debug)]
+pub(crate) struct Pool {
+    idle: Mutex<Vec<MmapMut>>,
+    max_idle_bytes: usize,
+}
+
+impl Pool {
+    pub(crate) fn new(max_idle_bytes: usize) -> Self {
+        Self { idle: Mutex::default(), max_idle_bytes }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<MmapMut>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The smallest idle mapping that holds `bytes` and is at most a quarter too large.
+    fn reuse(&self, bytes: usize) -> Option<MmapMut> {
+        let wanted = mapped_size(bytes)?;
+        let fitting = wanted..=wanted.saturating_add(wanted / 4);
+        let mut idle = self.idle();
+        let sizes = idle.iter().map(|mapping| mapping.len()).enumerate().rev();
+        let (index, _) =
+            sizes.filter(|(_, size)| fitting.contains(size)).min_by_key(|fit| fit.1)?;
+        Some(idle.remove(index))
+    }
+
+    fn map(&self, bytes: usize) -> Option<MmapMut> {
+        let size = mapped_size(bytes)?;
+        let mapping = MmapMut::map_anon(size).or_else(|_| {
+            self.idle().clear();
+            MmapMut::map_anon(size)
+        });
+        let mapping = mapping.ok()?;
+        // Only a hint: a kernel without huge pages refuses it, and the mapping serves as well.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Some(mapping)
+    }
+
+    fn keep(&self, mapping: MmapMut) {
+        let Some(room) = self.max_idle_bytes.checked_sub(mapping.len()) else { return };
+        let mut idle = self.idle();
+        while idle.len() >= MAX_IDLE_MAPPINGS
+            || idle.iter().map(|mapping| mapping.len()).sum::<usize>() > room
+        {
+            idle.remove(0);
+        }
+        idle.push(mapping);
+    }
+}
+
+/// Whole huge pages, where that wastes less than half.
+fn mapped_size(bytes: usize) -> Option<usize> {
+    let unit = if bytes > HUGE_PAGE_BYTES / 2 { HUGE_PAGE_BYTES } else { MIN_MAPPED_BYTES };
+    bytes.checked_next_multiple_of(unit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LARGE: usize = MIN_MAPPED_BYTES;
+
+    #[test]
+    fn buffers_are_aligned_zeroed_and_of_the_length_asked() {
+        let pool = Arc::new(Pool::new(usize::MAX));
+        for len in [0, 1, 17, LARGE, LARGE, 3 * HUGE_PAGE_BYTES + 1] {
+            let mut buffer = CpuBuffer::<u16>::zeroed(&pool, len).unwrap();
+            assert_eq!((buffer.len(), buffer.as_ptr().addr() % 64), (len, 0));
+            assert!(buffer.iter().all(|&value| value == 0));
+            buffer.fill(7);
+        }
+    }
+
+    #[test]
+    fn a_freed_mapping_is_reused_only_within_the_limit() {
+        for (limit, expected) in [(LARGE, 7), (LARGE - 1, 0)] {
+            let pool = Arc::new(Pool::new(limit));
+            CpuBuffer::<u8>::unspecified(&pool, LARGE).unwrap().fill(7);
+            assert_eq!(CpuBuffer::<u8>::unspecified(&pool, LARGE).unwrap()[0], expected);
+        }
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        let pool = Arc::new(Pool::new(0));
+        for len in [usize::MAX / 16, usize::MAX / 8, usize::MAX] {
+            let refused = CpuBuffer::<u64>::unspecified(&pool, len);
+            assert!(matches!(refused, Err(Error::OutOfMemory { .. })));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use sparsefuse_core::{Device, Error, Plain, Result};
+
+use crate::buffer::{CpuBuffer, Pool};
+
+const DEFAULT_POOL_BYTES: usize = 1 << 30;
+
+/// The host's processors. Calls run on the rayon pool that they are made from.
+///
+/// Views borrow plain slices. The device keeps up to 1 GiB of freed buffers for later results, until
+/// its last handle is dropped.
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    pub(crate) pool: Arc<Pool>,
+}
+
+impl Cpu {
+    /// The device.
+    pub fn new() -> Self {
+        Self::with_pool_limit(DEFAULT_POOL_BYTES)
+    }
+
+    /// A device that keeps at most `bytes` of freed buffers. With 0 it frees them at once.
+    pub fn with_pool_limit(bytes: usize) -> Self {
+        Self { pool: Arc::new(Pool::new(bytes)) }
+    }
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Device for Cpu {
+    type Memory<T: Plain> = [T];
+    type Buffer<T: Plain> = CpuBuffer<T>;
+
+    fn name(&self) -> String {
+        format!("cpu ({}, {} threads)", std::env::consts::ARCH, rayon::current_num_threads())
+    }
+
+    #[inline]
+    fn capacity<T: Plain>(memory: &[T]) -> usize {
+        memory.len()
+    }
+
+    fn allocate<T: Plain>(&self, len: usize) -> Result<CpuBuffer<T>> {
+        CpuBuffer::unspecified(&self.pool, len)
+    }
+
+    fn allocate_zeroed<T: Plain>(&self, len: usize) -> Result<CpuBuffer<T>> {
+        CpuBuffer::zeroed(&self.pool, len)
+    }
+
+    fn write<T: Plain>(&self, memory: &mut [T], start: usize, values: &[T]) -> Result<()> {
+        let (range, capacity) = (start..start.saturating_add(values.len()), memory.len());
+        let target = memory.get_mut(range.clone()).ok_or_else(|| outside(range, capacity))?;
+        target.copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read<'a, T: Plain>(&self, memory: &'a [T], range: Range<usize>) -> Result<Cow<'a, [T]>> {
+        memory.get(range.clone()).map(Cow::Borrowed).ok_or_else(|| outside(range, memory.len()))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn outside(range: Range<usize>, capacity: usize) -> Error {
+    Error::invalid("range", format_args!("{range:?}"), format_args!("a part of 0..{capacity}"))
+}
