@@ -1,0 +1,60 @@
+//! The parts of SpGEMM that every backend shares: which entries are dropped, and how rows are cut
+//! into chunks.
+
+use std::ops::Range;
+
+use sparsefuse_core::Element;
+
+/// A drop tolerance as an integer: an entry stays if its [`Element::magnitude_bits`] are at least
+/// this. The test is exact, keeps NaN, and needs no floating-point compare in a kernel.
+pub fn least_kept_magnitude<T: Element>(drop_tolerance: f64) -> u64 {
+    let nearest = T::from_f64(drop_tolerance);
+    nearest.magnitude_bits() + u64::from(nearest.to_f64() < drop_tolerance)
+}
+
+/// Cuts rows into consecutive chunks that each cost at most `limit`. A row that alone costs more is a
+/// chunk of its own.
+///
+/// `cost_before` holds `rows + 1` running totals, as CSR offsets do.
+pub fn row_chunks(cost_before: &[u64], limit: u64) -> impl Iterator<Item = Range<usize>> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let start = next;
+        let (&spent, ends) = cost_before.get(start..)?.split_first()?;
+        next += ends.partition_point(|&total| total - spent <= limit).max(1);
+        (!ends.is_empty()).then_some(start..next)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use sparsefuse_core::{bf16, f16};
+
+    use super::*;
+
+    fn agrees_with_the_float_test<T: Element>(values: impl Iterator<Item = T> + Clone) {
+        for tolerance in [0.0, -0.0, 1e-300, 1e-7, 0.1, 0.5, 1.0001, 65505.0, 1e300, f64::INFINITY]
+        {
+            let least = least_kept_magnitude::<T>(tolerance);
+            for value in values.clone() {
+                let dropped = value.to_f64().abs() < tolerance;
+                assert_eq!(value.magnitude_bits() < least, dropped, "{value} at {tolerance}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_integer_drop_test_is_exact() {
+        agrees_with_the_float_test((0..=u16::MAX).map(f16::from_bits));
+        agrees_with_the_float_test((0..=u16::MAX).map(bf16::from_bits));
+        agrees_with_the_float_test([0.1f32, 0.1f32.next_down(), -0.5, f32::MAX].into_iter());
+        agrees_with_the_float_test([0.1f64, 0.1f64.next_down(), -0.0, f64::NAN].into_iter());
+    }
+
+    #[test]
+    fn chunks_cover_the_rows_and_a_giant_row_stands_alone() {
+        let chunks: Vec<_> = row_chunks(&[0, 2, 4, 4, 5, 50, 51, 51], 4).collect();
+        assert_eq!(chunks, [0..3, 3..4, 4..5, 5..7]);
+        assert_eq!(row_chunks(&[0], 4).count(), 0);
+    }
+}
