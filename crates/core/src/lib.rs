@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod accuracy;
 mod activation;
 mod device;
 mod dtype;

@@ -7,6 +7,7 @@
 mod broadcast;
 mod matmul;
 mod prepacked;
+pub mod reference;
 
 pub use matmul::Matmul;
 pub use prepacked::Prepacked;

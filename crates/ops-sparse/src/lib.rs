@@ -4,6 +4,7 @@
 
 mod csr;
 mod csr_matrix;
+pub mod reference;
 pub mod schedule;
 mod sparse24;
 mod sparse24_matrix;

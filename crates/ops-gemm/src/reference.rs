@@ -1,0 +1,153 @@
+//! The naive fused product, in f64. It defines what every kernel computes, and how closely.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+pub use sparsefuse_core::accuracy::Expected;
+use sparsefuse_core::accuracy::{Sum, accumulator_roundoff};
+use sparsefuse_core::{Activation, DType};
+
+/// No activation is steeper: GELU's slope peaks at 1.13.
+const STEEPEST_SLOPE: f64 = 1.2;
+
+/// `activation(x)`, with its limit at either infinity and NaN for NaN.
+pub fn activate(activation: Activation, x: f64) -> f64 {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let gated = |gate: f64| if gate == 0.0 { 0.0 } else { x * gate };
+    match activation {
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::None | Activation::Relu => x,
+        Activation::Gelu => gated(libm::erfc(-x * FRAC_1_SQRT_2) / 2.0),
+        // (1 + tanh(u))/2 is sigmoid(2u), which does not cancel.
+        Activation::GeluTanh => gated(sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))),
+        Activation::Silu => gated(sigmoid(x)),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Tanh => x.tanh(),
+    }
+}
+
+/// The error that a kernel's `activation` may have at `x`: ε·max(1, |x|).
+pub fn activation_tolerance(dtype: DType, activation: Activation, x: f64) -> f64 {
+    if matches!(activation, Activation::None | Activation::Relu) || !x.is_finite() {
+        return 0.0;
+    }
+    let bits = match dtype {
+        DType::F16 | DType::BF16 => 11,
+        DType::F32 => 21,
+        DType::F64 => 50,
+    };
+    x.abs().max(1.0) / (1u64 << bits) as f64
+}
+
+/// `activation(alpha·a·weightsᵀ + beta·c + bias) + residual`, on packed row-major host arrays.
+///
+/// ```
+/// use sparsefuse_core::DType;
+/// use sparsefuse_ops_gemm::reference::Product;
+///
+/// let bare = Product::new(DType::F32, [1, 1, 2], &[1.0, 2.0], &[3.0, 4.0]);
+/// let expected = Product { bias: Some(&[0.5]), ..bare }.element(0, 0);
+/// assert!(expected.accepts(11.5f32) && !expected.accepts(11.501f32));
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Product<'a> {
+    /// The type that the kernel works in. The arrays hold values of this type, widened.
+    pub dtype: DType,
+    /// `[M, N, K]`.
+    pub extents: [usize; 3],
+    /// `[M, K]`.
+    pub a: &'a [f64],
+    /// `[N, K]`.
+    pub weights: &'a [f64],
+    /// Scales the product.
+    pub alpha: f64,
+    /// Scales `c`. At 0, `c` is not read.
+    pub beta: f64,
+    /// `[M, N]`.
+    pub c: Option<&'a [f64]>,
+    /// `[N]`.
+    pub bias: Option<&'a [f64]>,
+    /// Applied to the sum of the terms above.
+    pub activation: Activation,
+    /// `[M, N]`, added last.
+    pub residual: Option<&'a [f64]>,
+}
+
+impl<'a> Product<'a> {
+    /// The product with no epilogue.
+    pub fn new(dtype: DType, extents: [usize; 3], a: &'a [f64], weights: &'a [f64]) -> Self {
+        Self {
+            dtype,
+            extents,
+            a,
+            weights,
+            alpha: 1.0,
+            beta: 1.0,
+            c: None,
+            bias: None,
+            activation: Activation::None,
+            residual: None,
+        }
+    }
+
+    /// Every element of the result, row-major.
+    ///
+    /// # Panics
+    ///
+    /// If an array is shorter than the extents say.
+    pub fn elements(&self) -> Vec<Expected> {
+        let [m, n, _] = self.extents;
+        (0..m * n).map(|index| self.element(index / n, index % n)).collect()
+    }
+
+    /// One element of the result.
+    ///
+    /// # Panics
+    ///
+    /// If the element lies outside an array.
+    pub fn element(&self, row: usize, column: usize) -> Expected {
+        let [_, n, k] = self.extents;
+        let mut sum = Sum::default();
+        for (a, weight) in self.a[row * k..][..k].iter().zip(&self.weights[column * k..][..k]) {
+            sum.push(a * weight);
+        }
+        let sum = sum.expected(self.dtype);
+        let at = |matrix: Option<&[f64]>| matrix.map_or(0.0, |matrix| matrix[row * n + column]);
+        let c = if self.beta == 0.0 { 0.0 } else { self.beta * at(self.c) };
+        let terms = [self.alpha * sum.value, c, self.bias.map_or(0.0, |bias| bias[column])];
+        let x: f64 = terms.iter().sum();
+        let activated = activate(self.activation, x);
+        let value = activated + at(self.residual);
+
+        // A term meets four roundings: of its scale, of its product and of two sums.
+        let roundoff = accumulator_roundoff(self.dtype);
+        let roundings: f64 = terms.iter().map(|term| 4.0 * roundoff * term.abs()).sum();
+        let x_error =
+            if x.is_finite() { self.alpha.abs() * sum.tolerance + roundings } else { 0.0 };
+        let activation_error = activation_tolerance(self.dtype, self.activation, x);
+        Expected::new(value, STEEPEST_SLOPE * x_error + activation_error + roundoff * value.abs())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn activations_have_their_tabulated_values() {
+        let at_one = [1.0, 1.0, 0.841344746, 0.841191991, 0.731058579, 0.731058579, 0.761594156];
+        for (activation, value) in Activation::ALL.into_iter().zip(at_one) {
+            assert!((activate(activation, 1.0) - value).abs() < 1e-9, "{activation}");
+        }
+    }
+
+    #[test]
+    fn activations_reach_their_limits_and_keep_nan() {
+        let below = [f64::NEG_INFINITY, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0];
+        for (activation, limit) in Activation::ALL.into_iter().zip(below) {
+            assert_eq!(activate(activation, f64::NEG_INFINITY), limit, "{activation}");
+            assert!(activate(activation, f64::INFINITY) >= 1.0, "{activation}");
+            assert!(activate(activation, f64::MAX).is_finite(), "{activation}");
+            assert!(activate(activation, f64::NAN).is_nan(), "{activation}");
+        }
+    }
+}

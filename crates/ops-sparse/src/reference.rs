@@ -1,0 +1,104 @@
+//! Naive pruning and SpGEMM on the host. They define what every kernel computes, and how closely.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub use sparsefuse_core::accuracy::Expected;
+use sparsefuse_core::accuracy::Sum;
+use sparsefuse_core::{Element, Error, Result, Shape};
+
+use crate::{CsrMatrix, Sparse24Matrix};
+
+/// Keeps the two largest magnitudes in each group of four of row-major `[N, K]` weights.
+pub fn prune24<T: Element>(weights: &[T], shape: [usize; 2]) -> Result<Sparse24Matrix<T>> {
+    let [n, k] = shape;
+    if weights.len() != Shape::new(&shape)?.count() {
+        let found = format_args!("{} elements", weights.len());
+        return Err(Error::invalid("weights", found, format_args!("{n} × {k}")));
+    }
+    let (mut values, mut metadata) = (Vec::new(), Vec::new());
+    for row in weights.chunks(k.max(1)) {
+        for word_columns in row.chunks(32) {
+            let mut word = 0;
+            for (nibble, group) in word_columns.chunks(4).enumerate() {
+                let padded = |position: usize| group.get(position).copied().unwrap_or_default();
+                let mut ranked = [0, 1, 2, 3];
+                // The sort is stable, so the lower index wins a tie.
+                ranked.sort_by_key(|&position| Reverse(padded(position).magnitude_bits()));
+                for position in [ranked[0].min(ranked[1]), ranked[0].max(ranked[1])] {
+                    values.push(padded(position));
+                    word |= 1 << (4 * nibble + position);
+                }
+            }
+            metadata.push(word);
+        }
+    }
+    Sparse24Matrix::new(shape, values, metadata)
+}
+
+/// The row-major `[N, K]` form of `weights`, with +0 at pruned positions.
+pub fn decompress24<T: Element>(weights: &Sparse24Matrix<T>) -> Vec<T> {
+    let [n, k] = weights.shape;
+    let mut dense = vec![T::default(); n * k];
+    let mut kept = weights.values.iter();
+    for (row, words) in
+        dense.chunks_mut(k.max(1)).zip(weights.metadata.chunks(k.div_ceil(32).max(1)))
+    {
+        let columns = (0..32 * words.len()).filter(|bit| words[bit / 32] >> (bit % 32) & 1 == 1);
+        for (column, &value) in columns.zip(&mut kept).filter(|&(column, _)| column < k) {
+            row[column] = value;
+        }
+    }
+    dense
+}
+
+/// The entries of one row of `a · b` by rising column, with none dropped.
+///
+/// # Panics
+///
+/// If `a` has no such row, or names a row that `b` lacks.
+pub fn spgemm_row<T: Element>(
+    a: &CsrMatrix<T>,
+    b: &CsrMatrix<T>,
+    row: usize,
+) -> Vec<(u32, Expected)> {
+    let mut sums = BTreeMap::<u32, Sum>::new();
+    for (inner, left) in entries(a, row) {
+        for (column, right) in entries(b, inner as usize) {
+            sums.entry(column).or_default().push(left * right);
+        }
+    }
+    sums.into_iter().map(|(column, sum)| (column, sum.expected(T::DTYPE))).collect()
+}
+
+fn entries<T: Element>(matrix: &CsrMatrix<T>, row: usize) -> impl Iterator<Item = (u32, f64)> {
+    let span = matrix.offsets[row] as usize..matrix.offsets[row + 1] as usize;
+    span.map(|entry| (matrix.columns[entry], matrix.values[entry].to_f64()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pruning_keeps_the_largest_two_in_column_order() {
+        let pruned = prune24(&[1.0, -3.0, 2.0, 0.5, 0.1, 0.2, 0.3, 0.4], [1, 8]).unwrap();
+        assert_eq!((pruned.values(), pruned.metadata()), (&[-3.0, 2.0, 0.3, 0.4][..], &[0xC6][..]));
+        assert_eq!(decompress24(&pruned), [0.0, -3.0, 2.0, 0.0, 0.0, 0.0, 0.3, 0.4]);
+    }
+
+    #[test]
+    fn short_groups_are_padded_with_zeros() {
+        let pruned = prune24(&[7.0, 8.0], [2, 1]).unwrap();
+        assert_eq!((pruned.values(), pruned.metadata()), (&[7.0, 0.0, 8.0, 0.0][..], &[3, 3][..]));
+        assert_eq!(decompress24(&pruned), [7.0, 8.0]);
+    }
+
+    #[test]
+    fn a_sum_that_cancels_stays() {
+        let a = CsrMatrix::new([1, 2], vec![0, 2], vec![0, 1], vec![1.0, -1.0]).unwrap();
+        let b = CsrMatrix::new([2, 3], vec![0, 2, 3], vec![0, 2, 2], vec![5.0, 1.0, 1.0]).unwrap();
+        let row: Vec<_> = spgemm_row(&a, &b, 0).iter().map(|(at, sum)| (*at, sum.value)).collect();
+        assert_eq!(row, [(0, 5.0), (2, 0.0)]);
+    }
+}
