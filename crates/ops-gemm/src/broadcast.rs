@@ -8,9 +8,10 @@ pub(crate) const A: usize = 0;
 pub(crate) const B: usize = 1;
 pub(crate) const C: usize = 2;
 pub(crate) const RESIDUAL: usize = 3;
-pub(crate) const OUT: usize = 4;
+pub(crate) const GATING: usize = 4;
+pub(crate) const OUT: usize = 5;
 
-type Strides = [usize; 5];
+type Strides = [usize; 6];
 
 /// One dimension of the output, and how far each operand moves along it.
 #[derive(Clone, Copy)]
@@ -20,7 +21,11 @@ struct Axis {
 }
 
 impl Axis {
-    const UNIT: Self = Self { extent: 1, strides: [0; 5] };
+    const UNIT: Self = Self { extent: 1, strides: [0; 6] };
+
+    fn shares_weights(&self) -> bool {
+        self.strides[B] == 0 && self.strides[GATING] == 0
+    }
 
     /// `outer` and `self` as one axis, if every operand steps evenly across the two.
     fn merged_with(&self, outer: &Self) -> Option<Self> {
@@ -48,6 +53,13 @@ fn stride_at(layout: Option<&Layout>, depth: usize) -> usize {
         }
         _ => 0,
     }
+}
+
+/// The extents and strides of the last two dimensions, with 0 for strides that are never taken.
+pub(crate) fn last_two(layout: &Layout) -> ([usize; 2], [usize; 2]) {
+    let extents = [1, 0].map(|depth| extent_at(layout.shape(), depth));
+    let taken = Some(layout).filter(|_| !extents.contains(&0));
+    (extents, [1, 0].map(|depth| stride_at(taken, depth)))
 }
 
 /// The shape of `a · b`.
@@ -110,18 +122,20 @@ pub(crate) struct Launches {
 
 impl Launches {
     /// `layouts` is indexed by [`A`] to [`OUT`], with `None` for absent operands and packed weights.
-    pub(crate) fn new(out: &[usize], k: usize, layouts: [Option<&Layout>; 5]) -> Self {
+    pub(crate) fn new(out: &[usize], k: usize, layouts: [Option<&Layout>; 6]) -> Self {
         let axis = |depth| Axis {
             extent: extent_at(out, depth),
             strides: layouts.map(|layout| stride_at(layout, depth)),
         };
         let (mut rows, mut columns) = (axis(1), axis(0));
-        let weight_row_stride =
-            std::mem::replace(&mut columns.strides[B], std::mem::take(&mut rows.strides[B]));
+        let [weight_row_stride, _] = [B, GATING].map(|weights| {
+            let along_k = std::mem::take(&mut rows.strides[weights]);
+            std::mem::replace(&mut columns.strides[weights], along_k)
+        });
 
         let (mut batches, mut count) = ([Axis::UNIT; MAX_RANK - 2], 0usize);
         for outer in (2..out.len()).map(axis).filter(|axis| axis.extent > 1) {
-            if let Some(merged) = rows.merged_with(&outer).filter(|merged| merged.strides[B] == 0) {
+            if let Some(merged) = rows.merged_with(&outer).filter(Axis::shares_weights) {
                 rows = merged;
             } else if let Some(merged) =
                 count.checked_sub(1).and_then(|last| batches[last].merged_with(&outer))
@@ -170,7 +184,7 @@ impl Launches {
         let [batches, m, n, k] = self.extents();
         let (rows, columns, row_stride) = match operand {
             A => (m, k, self.rows.strides[A]),
-            B => (n, k, self.weight_row_stride),
+            B | GATING => (n, k, self.weight_row_stride),
             _ => (m, n, self.rows.strides[operand]),
         };
         let strides = [self.batches[0].strides[operand], row_stride, self.column_strides[operand]];
@@ -186,7 +200,7 @@ mod tests {
         let out = product_shape(a, b).unwrap();
         let [a, b, out_layout] = [a, b, &out].map(|shape| Layout::packed(shape).unwrap());
         let k = extent_at(a.shape(), 0);
-        Launches::new(&out, k, [Some(&a), Some(&b), None, None, Some(&out_layout)])
+        Launches::new(&out, k, [Some(&a), Some(&b), None, None, None, Some(&out_layout)])
     }
 
     #[test]

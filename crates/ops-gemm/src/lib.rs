@@ -8,6 +8,7 @@ mod broadcast;
 mod matmul;
 mod prepacked;
 pub mod reference;
+mod terms;
 
 pub use matmul::Matmul;
 pub use prepacked::Prepacked;

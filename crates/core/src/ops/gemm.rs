@@ -1,4 +1,4 @@
-use super::{Matrix, Operand, Output};
+use super::{Matrix, Operand, Output, Placement};
 use crate::{Activation, Device, Element, Result};
 
 /// Weights that a backend keeps in its own order.
@@ -46,10 +46,12 @@ pub struct Gemm<'a, T: Element, D: GemmOps> {
     pub a: Operand<'a, T, D>,
     /// `[N, K]`: the transpose of B.
     pub weights: GemmWeights<'a, T, D>,
+    /// A second product that multiplies the activation's result. With it there is no `c`.
+    pub gating: Option<Gating<'a, T, D>>,
     /// What follows the product.
     pub epilogue: Epilogue<'a, T, D>,
     /// `[M, N]`.
-    pub out: Output<'a, T, D>,
+    pub out: GemmOutput<'a, T, D>,
     /// A name from [`GemmOps::gemm_kernels`] to run instead of the backend's choice. If that kernel
     /// cannot run this call, the result is [`Error::Unsupported`](crate::Error::Unsupported).
     pub kernel: Option<&'a str>,
@@ -63,6 +65,34 @@ pub enum GemmWeights<'a, T: Element, D: GemmOps> {
     Prepacked(&'a D::Prepacked<T>),
     /// 2:4, in the backend's order.
     Sparse24(&'a D::Packed24<T>),
+}
+
+/// The factor `alpha·a·weightsᵀ + bias`, applied after the activation and before the residual.
+pub struct Gating<'a, T: Element, D: GemmOps> {
+    /// Of the same kind and shape as the call's own. Dense ones have the same row and column
+    /// strides too.
+    pub weights: GemmWeights<'a, T, D>,
+    /// One value per column: its batch and row strides are 0.
+    pub bias: Option<Operand<'a, T, D>>,
+}
+
+/// Where a [`Gemm`] writes. [`Addend::Output`] reads this type; other addends are of type `T`.
+pub enum GemmOutput<'a, T: Element, D: Device> {
+    /// In the operands' type.
+    Same(Output<'a, T, D>),
+    /// In f32, from 16-bit operands. The activation keeps the error bound of 16-bit types.
+    F32(Output<'a, f32, D>),
+}
+
+impl<T: Element, D: Device> GemmOutput<'_, T, D> {
+    /// Where the elements lie.
+    #[inline]
+    pub fn at(&self) -> Placement {
+        match self {
+            Self::Same(out) => out.at,
+            Self::F32(out) => out.at,
+        }
+    }
 }
 
 /// `activation(alpha·product + beta·c + bias) + residual`, rounded once at the end.

@@ -8,7 +8,7 @@ mod operand;
 mod sparse24;
 mod spgemm;
 
-pub use gemm::{Addend, Epilogue, Gemm, GemmOps, GemmWeights, Packed};
+pub use gemm::{Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Packed};
 pub use operand::{Matrix, MatrixMut, Operand, Output, Placement};
 pub use sparse24::{Exchange, Sparse24Ops};
 pub use spgemm::{Algorithm, CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
