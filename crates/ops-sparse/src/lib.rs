@@ -4,6 +4,7 @@
 
 mod csr;
 mod csr_matrix;
+mod prune24;
 pub mod reference;
 pub mod schedule;
 mod sparse24;
@@ -12,7 +13,8 @@ mod spgemm;
 
 pub use csr::{Csr, CsrView};
 pub use csr_matrix::CsrMatrix;
-pub use sparse24::{Prune24, Sparse24, Sparse24Ext};
+pub use prune24::Prune24;
+pub use sparse24::{Sparse24, Sparse24Ext};
 pub use sparse24_matrix::Sparse24Matrix;
 pub use spgemm::{Spgemm, SpgemmExt};
 

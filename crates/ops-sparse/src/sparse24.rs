@@ -1,12 +1,13 @@
 use std::fmt;
 
-use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Packed, Sparse24Ops};
-use sparsefuse_core::{Element, Error, Result, Shape, Tensor, View, ViewMut, Weights};
+use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Packed, Ranking, Sparse24Ops};
+use sparsefuse_core::{Element, Result, Shape, Tensor, View, ViewMut, Weights};
 
-use crate::Sparse24Matrix;
+use crate::prune24::{check_shape, check_uncrowded};
+use crate::{Prune24, Sparse24Matrix};
 
 /// `[N, K]` weights on a device that keep two of every four values along K.
-pub struct Sparse24<T: Element, D: Sparse24Ops>(D::Packed24<T>);
+pub struct Sparse24<T: Element, D: Sparse24Ops>(pub(crate) D::Packed24<T>);
 
 impl<T: Element, D: Sparse24Ops> Sparse24<T, D> {
     /// `[N, K]`.
@@ -35,7 +36,7 @@ pub trait Sparse24Ext: Sparse24Ops {
         &'a self,
         weights: impl Into<View<'a, T, Self>>,
     ) -> Prune24<'a, T, Self> {
-        Prune24 { device: self, weights: weights.into() }
+        Prune24::new(self, weights.into())
     }
 
     /// Packs weights that are already 2:4. A group with over two non-zeros is an error. Waits.
@@ -44,12 +45,21 @@ pub trait Sparse24Ext: Sparse24Ops {
         weights: impl Into<View<'a, T, Self>>,
     ) -> Result<Sparse24<T, Self>> {
         let weights = weights.into();
-        if let Some([row, group]) = self.find_crowded_group(Matrix::new("weights", weights)?)? {
-            let found = format_args!("more than two non-zeros in row {row}, group {group}");
-            return Err(Error::invalid("weights", found, "at most two in each group of four"));
-        }
+        check_uncrowded(self, "weights", weights)?;
         // Zeros tie, so pruning fills a short group from its lowest free index.
         self.prune24(weights).run()
+    }
+
+    /// Queues a copy of `[N, K]` `weights` into the positions that `out` keeps, as after a step of
+    /// fine-tuning. The pattern stays, and the weights at other positions are ignored.
+    fn refill24<'a, T: Element>(
+        &self,
+        weights: impl Into<View<'a, T, Self>>,
+        out: &mut Sparse24<T, Self>,
+    ) -> Result<()> {
+        let weights = Matrix::new("weights", weights.into())?;
+        check_shape("out", &out.shape(), weights.shape)?;
+        self.launch_prune24_into(weights, Ranking::Unchanged, &mut out.0)
     }
 
     /// Queues the dense form of `weights`, with +0 at pruned positions, into a new tensor.
@@ -67,7 +77,7 @@ pub trait Sparse24Ext: Sparse24Ops {
         out: impl Into<ViewMut<'o, T, Self>>,
     ) -> Result<()> {
         let out = MatrixMut::new("out", out.into())?;
-        check_out_shape(out.shape, weights.shape())?;
+        check_shape("out", &out.shape, weights.shape())?;
         self.launch_decompress24(&weights.0, out)
     }
 
@@ -85,31 +95,3 @@ pub trait Sparse24Ext: Sparse24Ops {
 }
 
 impl<D: Sparse24Ops> Sparse24Ext for D {}
-
-/// Pruning to 2:4, ready to run.
-#[must_use = "pruning does nothing until it is run"]
-pub struct Prune24<'a, T: Element, D: Sparse24Ops> {
-    device: &'a D,
-    weights: View<'a, T, D>,
-}
-
-impl<T: Element, D: Sparse24Ops> Prune24<'_, T, D> {
-    /// Queues the pruning into new storage.
-    pub fn run(&self) -> Result<Sparse24<T, D>> {
-        self.device.launch_prune24(Matrix::new("weights", self.weights)?).map(Sparse24)
-    }
-
-    /// Queues the pruning into `out`, replacing its values and its pattern.
-    pub fn run_into(&self, out: &mut Sparse24<T, D>) -> Result<()> {
-        let weights = Matrix::new("weights", self.weights)?;
-        check_out_shape(out.shape(), weights.shape)?;
-        self.device.launch_prune24_into(weights, &mut out.0)
-    }
-}
-
-fn check_out_shape(out: [usize; 2], weights: [usize; 2]) -> Result<()> {
-    if out == weights {
-        return Ok(());
-    }
-    Err(Error::invalid("out", format_args!("shape {out:?}"), format_args!("{weights:?}")))
-}

@@ -10,5 +10,5 @@ mod spgemm;
 
 pub use gemm::{Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Packed};
 pub use operand::{Matrix, MatrixMut, Operand, Output, Placement};
-pub use sparse24::{Exchange, Sparse24Ops};
+pub use sparse24::{Exchange, Ranking, Sparse24Ops};
 pub use spgemm::{Algorithm, CsrArrays, CsrBuffers, Spgemm, SpgemmOps};

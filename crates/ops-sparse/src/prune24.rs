@@ -1,0 +1,104 @@
+use sparsefuse_core::ops::{Matrix, Operand, Placement, Ranking, Sparse24Ops};
+use sparsefuse_core::{Device, Element, Error, Result, View};
+
+use crate::Sparse24;
+
+/// Pruning to 2:4, ready to run. Of `column_scales`, `scores` and `mask`, the last one given counts.
+#[must_use = "pruning does nothing until it is run"]
+pub struct Prune24<'a, T: Element, D: Sparse24Ops> {
+    device: &'a D,
+    weights: View<'a, T, D>,
+    by: By<'a, T, D>,
+}
+
+enum By<'a, T: Element, D: Device> {
+    Magnitude,
+    ColumnScales(View<'a, f32, D>),
+    Scores(View<'a, f32, D>),
+    Mask(View<'a, T, D>),
+}
+
+impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
+    pub(crate) fn new(device: &'a D, weights: View<'a, T, D>) -> Self {
+        Self { device, weights, by: By::Magnitude }
+    }
+
+    /// Ranks by `|weight · scale|`, with one of `[K]` scales per input.
+    ///
+    /// With the norm of each input over a calibration text, this is the Wanda method.
+    pub fn column_scales(self, scales: impl Into<View<'a, f32, D>>) -> Self {
+        Self { by: By::ColumnScales(scales.into()), ..self }
+    }
+
+    /// Keeps the two highest of each group's `[N, K]` scores. NaN ranks highest.
+    pub fn scores(self, scores: impl Into<View<'a, f32, D>>) -> Self {
+        Self { by: By::Scores(scores.into()), ..self }
+    }
+
+    /// Keeps the weights where the `[N, K]` mask is not zero, and no others.
+    ///
+    /// A group with over two such positions is an error, so running waits for the device.
+    pub fn mask(self, mask: impl Into<View<'a, T, D>>) -> Self {
+        Self { by: By::Mask(mask.into()), ..self }
+    }
+
+    /// Queues the pruning into new storage.
+    pub fn run(&self) -> Result<Sparse24<T, D>> {
+        let weights = Matrix::new("weights", self.weights)?;
+        let ranking = self.ranking(weights.shape)?;
+        self.device.launch_prune24(weights, ranking).map(Sparse24)
+    }
+
+    /// Queues the pruning into `out`, replacing its values and its pattern.
+    pub fn run_into(&self, out: &mut Sparse24<T, D>) -> Result<()> {
+        let weights = Matrix::new("weights", self.weights)?;
+        check_shape("out", &out.shape(), weights.shape)?;
+        let ranking = self.ranking(weights.shape)?;
+        self.device.launch_prune24_into(weights, ranking, &mut out.0)
+    }
+
+    fn ranking(&self, [n, k]: [usize; 2]) -> Result<Ranking<'a, T, D>> {
+        Ok(match self.by {
+            By::Magnitude => Ranking::Magnitude,
+            By::ColumnScales(scales) => {
+                let layout = scales.layout();
+                check_shape("column_scales", layout.shape(), [k])?;
+                let at = Placement::new(layout.offset(), [1, 1, k], [0, 0, layout.strides()[0]]);
+                Ranking::ColumnScales(Operand { memory: scales.memory(), at })
+            }
+            By::Scores(scores) => {
+                check_shape("scores", scores.layout().shape(), [n, k])?;
+                Ranking::Scores(Matrix::new("scores", scores)?.elements)
+            }
+            By::Mask(mask) => {
+                check_shape("mask", mask.layout().shape(), [n, k])?;
+                check_uncrowded(self.device, "mask", mask)?;
+                Ranking::Mask(Matrix::new("mask", mask)?.elements)
+            }
+        })
+    }
+}
+
+pub(crate) fn check_shape<const RANK: usize>(
+    operand: &'static str,
+    found: &[usize],
+    expected: [usize; RANK],
+) -> Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    Err(Error::invalid(operand, format_args!("shape {found:?}"), format_args!("{expected:?}")))
+}
+
+/// Fails if a group has over two non-zeros. Waits.
+pub(crate) fn check_uncrowded<T: Element, D: Sparse24Ops>(
+    device: &D,
+    operand: &'static str,
+    matrix: View<'_, T, D>,
+) -> Result<()> {
+    let Some([row, group]) = device.find_crowded_group(Matrix::new(operand, matrix)?)? else {
+        return Ok(());
+    };
+    let found = format_args!("more than two non-zeros in row {row}, group {group}");
+    Err(Error::invalid(operand, found, "at most two in each group of four"))
+}
