@@ -1,1 +1,35 @@
-//! CUDA backend of sparsefuse.
+//! CUDA backend of sparsefuse, for Ampere and later. It needs a CUDA 12 driver and no toolkit.
+//!
+//! ```no_run
+//! use sparsefuse_backend_cuda::prelude::*;
+//!
+//! let dev = Cuda::new(0)?;
+//! let x = dev.upload(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?;
+//! assert_eq!(x.to_vec()?, [1.0, 2.0, 3.0, 4.0]);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! The default feature `standalone` tells cudarc how to find the driver. Turn it off where another
+//! crate configures cudarc, as candle does.
+
+#![allow(dead_code)]
+
+mod call;
+mod device;
+mod driver;
+mod launch;
+mod pool;
+mod timing;
+mod workspace;
+
+pub use cudarc;
+pub use device::Cuda;
+
+/// Everything that a program on this backend needs.
+pub mod prelude {
+    pub use sparsefuse_core::prelude::*;
+    pub use sparsefuse_ops_gemm::prelude::*;
+    pub use sparsefuse_ops_sparse::prelude::*;
+
+    pub use crate::Cuda;
+}

@@ -1,1 +1,0 @@
-//! Chores of the sparsefuse workspace.
