@@ -1,0 +1,182 @@
+//! Parses a piece of the file's body. Pieces hold whole lines and are parsed independently.
+
+use super::header::{Field, Form, Header, Symmetry};
+use super::text::{quoted, split_after_line};
+use crate::error::reserve;
+use crate::{FileError, Result};
+
+/// An entry with indices from 0.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub row: u32,
+    pub column: u32,
+    pub value: f64,
+}
+
+/// The entries of a piece as the file stores them, and how many lines it has.
+pub(super) struct Parsed {
+    pub entries: Vec<Entry>,
+    pub lines: u64,
+}
+
+/// Parses at most `limit` entries. Errors count lines from the start of `text`.
+///
+/// An array's entries come back at row and column 0, since only [`ArrayOrder`] knows their place.
+pub(super) fn parse(text: &[u8], header: &Header, limit: u64) -> Result<Parsed> {
+    let mut entries = Vec::new();
+    // A bare CR ends a line too, but is too rare to be worth counting.
+    reserve(&mut entries, memchr::memchr_iter(b'\n', text).count() + 1)?;
+    let (mut scanner, mut lines) = (Scanner(text), 0);
+    while !scanner.0.is_empty() {
+        lines += 1;
+        let at_line = |cause| FileError::Line { line: lines, cause };
+        if scanner.end_line() {
+            continue;
+        }
+        if entries.len() as u64 == limit {
+            let cause =
+                format!("more entries than the {} that the header declares", header.entries);
+            return Err(at_line(cause));
+        }
+        reserve(&mut entries, 1)?;
+        entries.push(scanner.entry(header).map_err(at_line)?);
+    }
+    Ok(Parsed { entries, lines })
+}
+
+/// The text that is still unread.
+struct Scanner<'a>(&'a [u8]);
+
+fn ends_word(rest: &[u8]) -> bool {
+    matches!(rest.first(), None | Some(b' ' | b'\t' | b'\n' | b'\r' | b'%'))
+}
+
+impl Scanner<'_> {
+    #[inline]
+    fn entry(&mut self, header: &Header) -> Result<Entry, String> {
+        let [rows, columns] = header.shape;
+        let (row, column) = match header.banner.form {
+            Form::Coordinate => (self.index("row", rows)?, self.index("column", columns)?),
+            Form::Array => (0, 0),
+        };
+        self.skip_blanks();
+        let value = match header.banner.field {
+            Field::Real => self.real().ok_or_else(|| self.unexpected("a real value"))?,
+            Field::Integer => self.integer().ok_or_else(|| self.unexpected("a 64-bit integer"))?,
+            Field::Pattern => 1.0,
+        };
+        if !self.end_line() {
+            return Err(self.unexpected("the end of the entry"));
+        }
+        Ok(Entry { row, column, value })
+    }
+
+    #[inline]
+    fn skip_blanks(&mut self) {
+        while let [b' ' | b'\t', rest @ ..] = self.0 {
+            self.0 = rest;
+        }
+    }
+
+    /// Moves to the next line if no more than blanks and a comment are left on this one.
+    #[inline]
+    fn end_line(&mut self) -> bool {
+        self.skip_blanks();
+        match self.0 {
+            [b'\n', rest @ ..] | [b'\r', b'\n', rest @ ..] => self.0 = rest,
+            [] | [b'\r' | b'%', ..] => self.0 = split_after_line(self.0, 0).1,
+            _ => return false,
+        }
+        true
+    }
+
+    #[inline]
+    fn index(&mut self, axis: &str, extent: u32) -> Result<u32, String> {
+        self.skip_blanks();
+        let (mut rest, mut index) = (self.0.strip_prefix(b"+").unwrap_or(self.0), 0u64);
+        while let [digit @ b'0'..=b'9', tail @ ..] = rest
+            && index <= extent.into()
+        {
+            (index, rest) = (10 * index + u64::from(digit - b'0'), tail);
+        }
+        if !(1..=extent.into()).contains(&index) || !ends_word(rest) {
+            return Err(self.unexpected(&format!("a {axis} from 1 to {extent}")));
+        }
+        self.0 = rest;
+        Ok(index as u32 - 1)
+    }
+
+    #[inline]
+    fn real(&mut self) -> Option<f64> {
+        let (mut value, mut len) = fast_float2::parse_partial(self.0).ok()?;
+        if !ends_word(&self.0[len..]) {
+            (value, len) = (self.fortran_real(len)?, self.word().len());
+        }
+        self.0 = &self.0[len..];
+        Some(value)
+    }
+
+    /// A value such as `1.0D+00`, whose exponent's letter is at `letter`.
+    fn fortran_real(&self, letter: usize) -> Option<f64> {
+        let mut word = self.0[letter].eq_ignore_ascii_case(&b'd').then(|| self.word().to_vec())?;
+        *word.get_mut(letter)? = b'e';
+        fast_float2::parse(word).ok()
+    }
+
+    #[inline]
+    fn integer(&mut self) -> Option<f64> {
+        let mut ahead = Scanner(self.0);
+        let value = ahead.real()?;
+        (value == value as i64 as f64 || value == value as u64 as f64).then(|| {
+            self.0 = ahead.0;
+            value
+        })
+    }
+
+    fn word(&self) -> &[u8] {
+        &self.0[..(0..self.0.len()).take_while(|&len| !ends_word(&self.0[len..])).count()]
+    }
+
+    #[cold]
+    fn unexpected(&self, expected: &str) -> String {
+        format!("found {}, expected {expected}", quoted(self.word()))
+    }
+}
+
+/// Walks an array's stored places: down each column, and with a symmetry below the diagonal only.
+pub(super) struct ArrayOrder {
+    rows: u32,
+    symmetry: Symmetry,
+    row: u32,
+    column: u32,
+}
+
+impl ArrayOrder {
+    pub fn new(header: &Header) -> Self {
+        let symmetry = header.banner.symmetry;
+        Self {
+            rows: header.shape[0],
+            symmetry,
+            row: (symmetry == Symmetry::Skew).into(),
+            column: 0,
+        }
+    }
+
+    /// Gives the next entries their places, and drops the zeros.
+    pub fn place(&mut self, entries: &mut Vec<Entry>) {
+        entries.retain_mut(|entry| {
+            if self.row == self.rows {
+                self.column += 1;
+                self.row = match self.symmetry {
+                    Symmetry::General => 0,
+                    Symmetry::Symmetric => self.column,
+                    Symmetry::Skew => self.column + 1,
+                };
+            }
+            (entry.row, entry.column) = (self.row, self.column);
+            self.row += 1;
+            entry.value != 0.0
+        });
+        entries.shrink_to_fit();
+    }
+}
