@@ -92,7 +92,7 @@ fn faults_are_refused_with_their_line_and_cause() {
         (real, "5000000000 2 0\n", "line 2: found `5000000000`, expected a number of rows"),
         (real, "4000000000 2 1\n1 1 1\n", "line 2: found 4000000000 rows"),
         (real, "% only a comment\n", "line 3: found the end of the file"),
-        ("array real general", "4000000000 4000000000\n1\n", "truncated after 1"),
+        ("array real general", "4000000000 4000000000\n1\n", "line 2: the header claims"),
         ("coordinate integer general", "1 1 1\n1 1 0.5", "line 3: found `0.5`"),
         ("coordinate real symmetric", "2 3 0\n", "line 2: found 2 × 3, expected a square"),
         ("coordinate complex general", "1 1 1\n1 1 1 0", "line 1: found `complex`"),
