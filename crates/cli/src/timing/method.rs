@@ -1,0 +1,91 @@
+use std::time::{Duration, Instant};
+
+use sparsefuse_core::{Device, Result};
+
+/// A sample this long hides the cost of starting it and of waiting for it.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(3);
+
+/// Calls slow enough to pass this in one rotation spend no time to speak of on cache misses.
+const LONGEST_SAMPLE: Duration = Duration::from_millis(100);
+
+const MAX_CALLS: usize = 1024;
+const MAX_COPIES: usize = 256;
+
+/// The settings of a measurement.
+#[derive(Clone, Copy, Debug)]
+pub struct Method {
+    /// Calls rotate through enough copies of the weights to fill this many bytes, up to 256 copies.
+    pub rotation_bytes: usize,
+    /// The most samples to take.
+    pub samples: usize,
+    /// Fewer samples are taken, but at least three, where all of them would last longer than this.
+    pub patience: Duration,
+}
+
+impl Default for Method {
+    fn default() -> Self {
+        Self { rotation_bytes: 256 << 20, samples: 15, patience: Duration::from_secs(1) }
+    }
+}
+
+impl Method {
+    /// How many copies of an operand of `bytes` to rotate through.
+    pub fn copies(&self, bytes: usize) -> usize {
+        self.rotation_bytes.div_ceil(bytes.max(1)).clamp(1, MAX_COPIES)
+    }
+
+    /// The median microseconds of `call`, which queues work on the copy that it is given.
+    ///
+    /// Each sample is a run of calls under [`Device::time`], whose rules `call` must keep.
+    pub fn time_queued(
+        &self,
+        device: &impl Device,
+        copies: usize,
+        call: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<f64> {
+        let mut rotation = (0..copies.max(1)).cycle();
+        let mut median_of = |samples: usize, calls: usize| {
+            let mut run = || rotation.by_ref().take(calls).try_for_each(&mut *call);
+            device.time(samples, &mut run).map(median)
+        };
+        let (mut calls, mut sample) = (1, median_of(1, 1)?);
+        while calls < MAX_CALLS && sample < SHORTEST_SAMPLE {
+            let growth = 1.5 * SHORTEST_SAMPLE.div_duration_f64(sample);
+            calls = ((calls as f64 * growth).ceil() as usize).clamp(calls + 1, MAX_CALLS);
+            sample = median_of(1, calls)?;
+        }
+        let call_time = sample / calls as u32;
+        let whole_rotations = calls.next_multiple_of(copies.max(1));
+        if call_time * whole_rotations as u32 <= LONGEST_SAMPLE {
+            calls = whole_rotations;
+        }
+        let sample = median_of(self.samples_of(call_time * calls as u32), calls)?;
+        Ok(sample.as_secs_f64() * 1e6 / calls as f64)
+    }
+
+    /// The median wall microseconds of `call`, which waits for its own work, and its last result.
+    ///
+    /// Each result is dropped before the next call starts, off the clock.
+    pub fn time_blocking<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<(f64, R)> {
+        let mut timed = || {
+            let start = Instant::now();
+            call().map(|result| (start.elapsed(), result))
+        };
+        let (warm_up, mut result) = timed()?;
+        let mut times = vec![Duration::ZERO; self.samples_of(warm_up)];
+        for time in &mut times {
+            drop(result);
+            (*time, result) = timed()?;
+        }
+        Ok((median(times).as_secs_f64() * 1e6, result))
+    }
+
+    fn samples_of(&self, sample: Duration) -> usize {
+        (self.patience.div_duration_f64(sample) as usize).max(3).min(self.samples.max(1))
+    }
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}

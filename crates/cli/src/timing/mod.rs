@@ -1,0 +1,41 @@
+//! How sparsefuse is timed: random normal data, weights that rotate past the caches, a warm-up,
+//! the median, and a check of the result against the naive reference.
+//!
+//! ```no_run
+//! use sparsefuse_cli::timing::{MatmulCase, Method, WeightForm};
+//! # fn run(device: &impl sparsefuse_core::Backend) -> sparsefuse_core::Result<()> {
+//! let case = MatmulCase { weights: WeightForm::Sparse24, ..MatmulCase::new(16, 14336, 4096) };
+//! let timed = case.time::<f32, _>(device, Method::default())?;
+//! println!("{}: {:.1} µs", timed.kernel, timed.median_us);
+//! # Ok(()) }
+//! ```
+
+mod matmul;
+mod method;
+mod normal;
+mod prune;
+mod spgemm;
+
+pub use matmul::{MatmulCase, MatmulTiming, WeightForm};
+pub use method::Method;
+pub use normal::NormalMatrix;
+pub use prune::{PruneTiming, time_prune};
+pub use spgemm::{SpgemmTiming, time_spgemm};
+
+use sparsefuse_core::Error;
+
+/// How many rows, and how many columns, a check samples.
+const SAMPLED: usize = 16;
+
+/// All of a short extent; of a long one, both ends and random places between.
+fn sampled(extent: usize) -> Vec<usize> {
+    if extent <= SAMPLED {
+        return (0..extent).collect();
+    }
+    let mut random = fastrand::Rng::with_seed(extent as u64);
+    (2..SAMPLED).map(|_| random.usize(..extent)).chain([0, extent - 1]).collect()
+}
+
+fn wrong_result(place: std::fmt::Arguments<'_>) -> Error {
+    Error::Device(format!("the result differs from the reference {place}"))
+}
