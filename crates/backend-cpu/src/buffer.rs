@@ -17,7 +17,7 @@ use sparsefuse_core::{Error, Result};
 /// From this size on, zeroing a buffer costs more than taking one from the pool.
 const MIN_MAPPED_BYTES: usize = 64 << 10;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-const MAX_IDLE_MAPPINGS: usize = 32;
+const MAX_IDLE_MAPPINGS: usize = 512;
 
 /// Values in CPU memory that start on a cache line. It dereferences to a slice.
 pub struct CpuBuffer<T> {
@@ -29,6 +29,18 @@ pub struct CpuBuffer<T> {
 enum Storage {
     Heap(Box<[CacheLine]>),
     Mapped(MmapMut, Weak<Pool>),
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self::Heap(Box::default())
+    }
+}
+
+impl<T> Default for CpuBuffer<T> {
+    fn default() -> Self {
+        Self { storage: Storage::default(), len: 0, values: PhantomData }
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -61,6 +73,17 @@ impl<T: Pod> CpuBuffer<T> {
         let storage = storage.ok_or_else(|| Error::out_of_memory::<T>(len))?;
         Ok(Self { storage, len, values: PhantomData })
     }
+
+    /// Keeps the first `len` values, and all of the memory.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// The same bytes as values of another type.
+    pub(crate) fn cast<U: Pod>(mut self) -> CpuBuffer<U> {
+        let len = self.len * size_of::<T>() / size_of::<U>();
+        CpuBuffer { storage: std::mem::take(&mut self.storage), len, values: PhantomData }
+    }
 }
 
 impl<T: Pod> Deref for CpuBuffer<T> {
@@ -68,22 +91,27 @@ impl<T: Pod> Deref for CpuBuffer<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        let bytes: &[u8] = match &self.storage {
-            Storage::Heap(lines) => bytemuck::cast_slice(lines),
-            Storage::Mapped(mapping, _) => mapping,
+        const { assert!(align_of::<T>() <= align_of::<CacheLine>()) };
+        let start = match &self.storage {
+            Storage::Heap(lines) => lines.as_ptr().cast(),
+            Storage::Mapped(mapping, _) => mapping.as_ptr().cast(),
         };
-        bytemuck::cast_slice(&bytes[..self.len * size_of::<T>()])
+        // SAFETY: the storage starts on a cache line and holds `len` values' worth of initialised
+        // bytes, and any bytes are a valid `T`.
+        unsafe { std::slice::from_raw_parts(start, self.len) }
     }
 }
 
 impl<T: Pod> DerefMut for CpuBuffer<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        let bytes: &mut [u8] = match &mut self.storage {
-            Storage::Heap(lines) => bytemuck::cast_slice_mut(lines),
-            Storage::Mapped(mapping, _) => mapping,
+        const { assert!(align_of::<T>() <= align_of::<CacheLine>()) };
+        let start = match &mut self.storage {
+            Storage::Heap(lines) => lines.as_mut_ptr().cast(),
+            Storage::Mapped(mapping, _) => mapping.as_mut_ptr().cast(),
         };
-        bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
     }
 }
 
@@ -109,8 +137,7 @@ impl<T: Pod + fmt::Debug> fmt::Debug for CpuBuffer<T> {
 
 impl<T> Drop for CpuBuffer<T> {
     fn drop(&mut self) {
-        let storage = std::mem::replace(&mut self.storage, Storage::Heap(Box::default()));
-        if let Storage::Mapped(mapping, pool) = storage
+        if let Storage::Mapped(mapping, pool) = std::mem::take(&mut self.storage)
             && let Some(pool) = pool.upgrade()
         {
             pool.keep(mapping);
@@ -168,6 +195,14 @@ impl Pool {
         }
         idle.push(mapping);
     }
+}
+
+/// Fails if the system would not grant `bytes` at once. A system that overcommits grants buffers one
+/// by one that do not fit together, and kills the process that fills them.
+pub(crate) fn check_fits_in_memory(bytes: usize) -> Result<()> {
+    const SURELY_FITS: usize = 256 << 20;
+    let fits = bytes <= SURELY_FITS || MmapMut::map_anon(bytes).is_ok();
+    fits.then_some(()).ok_or(Error::OutOfMemory { bytes })
 }
 
 /// Whole huge pages, where that wastes less than half.

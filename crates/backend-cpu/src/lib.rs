@@ -2,6 +2,7 @@
 
 mod buffer;
 mod device;
+mod spgemm;
 
 pub use buffer::CpuBuffer;
 pub use device::Cpu;

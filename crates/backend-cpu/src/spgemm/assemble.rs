@@ -1,0 +1,172 @@
+//! Runs the tasks in parallel and joins their entries, in one pass.
+//!
+//! Workers take tasks in order. A task's place in the result is known once all tasks before it have
+//! reported their sizes; until then its entries wait in the worker's cache, and the worker goes on to
+//! the next. Only a running worker can hold the oldest task, so waiting for it cannot deadlock.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use rayon::prelude::*;
+use sparsefuse_core::Result;
+
+use super::arithmetic::Arithmetic;
+use super::plan::Task;
+use super::worker::{Job, Staging, Worker};
+
+/// How many finished tasks a worker holds before it waits.
+const MAX_STAGED: usize = 4;
+
+/// Calls `each` with every task's tag and number of entries, and returns the sum of its answers.
+pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
+    job: &Job<M>,
+    tasks: impl Iterator<Item = (Task, Tag)> + Send,
+    each: impl Fn(Tag, usize) -> Total + Sync,
+) -> Result<Total> {
+    let tasks = Mutex::new(tasks);
+    let per_worker = (0..job.plan.workers).into_par_iter().map(|_| {
+        let (mut worker, mut staging) = (Worker::new(job), Staging::new(job)?);
+        let answers = std::iter::from_fn(|| lock(&tasks).next()).map(|(task, tag)| {
+            worker.run(&task, &mut staging, &mut [])?;
+            Ok(each(tag, staging.len))
+        });
+        answers.sum::<Result<Total>>()
+    });
+    per_worker.sum()
+}
+
+/// Computes the product and returns its number of entries. If that is more than `columns` and
+/// `values` hold, they are left incomplete.
+pub(super) fn assemble<M: Arithmetic>(
+    job: &Job<M>,
+    mut ends: &mut [u64],
+    columns: &mut [u32],
+    values: &mut [M::Value],
+) -> Result<usize> {
+    let tasks = Mutex::new(job.plan.tasks().enumerate().map(move |(index, task)| {
+        let (own, rest) = std::mem::take(&mut ends).split_at_mut(task.rows.len());
+        ends = rest;
+        (index, task, own)
+    }));
+    let rest = Place { start: 0, columns, values };
+    let state = State { next: 0, rest, sized: vec![], placed: vec![], waiting: 0, failed: false };
+    let order = Order { state: Mutex::new(state), advanced: Condvar::new() };
+    (0..job.plan.workers).into_par_iter().try_for_each(|_| {
+        let alarm = Alarm(&order);
+        work(job, &order, &|| lock(&tasks).next())?;
+        std::mem::forget(alarm);
+        Ok(())
+    })?;
+    Ok(lock(&order.state).rest.start)
+}
+
+fn work<'a, M: Arithmetic>(
+    job: &Job<M>,
+    order: &Order<M::Value>,
+    next_task: &dyn Fn() -> Option<(usize, Task, &'a mut [u64])>,
+) -> Result<()> {
+    let mut worker = Worker::new(job);
+    let (mut staged, mut spare) = (VecDeque::new(), Vec::new());
+    loop {
+        let task = next_task();
+        let finished = task.is_none();
+        if let Some((index, task, ends)) = task {
+            let mut staging = spare.pop().map_or_else(|| Staging::new(job), Ok)?;
+            worker.run(&task, &mut staging, ends)?;
+            order.report(index, staging.len);
+            staged.push_back((index, staging, ends));
+        }
+        while let Some(&(oldest, ..)) = staged.front() {
+            let must_wait = finished || staged.len() == MAX_STAGED;
+            let Some(place) = order.claim(oldest, must_wait) else {
+                // A wait ends empty-handed only when another worker has an error to return.
+                if must_wait { return Ok(()) } else { break }
+            };
+            let Some((_, staging, ends)) = staged.pop_front() else { break };
+            ends.iter_mut().for_each(|end| *end += place.start as u64);
+            place.columns.copy_from_slice(&staging.columns[..place.columns.len()]);
+            let rounded = staging.sums.iter().map(|&sum| M::round(sum));
+            place.values.iter_mut().zip(rounded).for_each(|(value, rounded)| *value = rounded);
+            spare.push(staging);
+        }
+        if finished {
+            return Ok(());
+        }
+    }
+}
+
+/// A part of the result. The slices end early where the result overflows its buffers.
+struct Place<'a, V> {
+    start: usize,
+    columns: &'a mut [u32],
+    values: &'a mut [V],
+}
+
+impl<'a, V> Place<'a, V> {
+    fn split_off(&mut self, len: usize) -> Place<'a, V> {
+        let room = ..len.min(self.columns.len());
+        let columns = self.columns.split_off_mut(room).unwrap_or_default();
+        let values = self.values.split_off_mut(room).unwrap_or_default();
+        self.start += len;
+        Place { start: self.start - len, columns, values }
+    }
+}
+
+/// Hands out the result's places in the order of the tasks.
+struct Order<'a, V> {
+    state: Mutex<State<'a, V>>,
+    advanced: Condvar,
+}
+
+struct State<'a, V> {
+    /// The oldest task that has no place.
+    next: usize,
+    rest: Place<'a, V>,
+    sized: Vec<(usize, usize)>,
+    placed: Vec<(usize, Place<'a, V>)>,
+    waiting: usize,
+    failed: bool,
+}
+
+impl<'a, V> Order<'a, V> {
+    fn report(&self, task: usize, len: usize) {
+        let state = &mut *lock(&self.state);
+        state.sized.push((task, len));
+        while let Some(len) = take(&mut state.sized, state.next) {
+            state.placed.push((state.next, state.rest.split_off(len)));
+            state.next += 1;
+        }
+        if state.waiting > 0 && state.next > task {
+            self.advanced.notify_all();
+        }
+    }
+
+    fn claim(&self, task: usize, wait: bool) -> Option<Place<'a, V>> {
+        let mut state = lock(&self.state);
+        while wait && state.next <= task && !state.failed {
+            state.waiting += 1;
+            state = self.advanced.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state.waiting -= 1;
+        }
+        take(&mut state.placed, task)
+    }
+}
+
+/// Releases the waiting workers if its own leaves early.
+struct Alarm<'a, 'b, V>(&'a Order<'b, V>);
+
+impl<V> Drop for Alarm<'_, '_, V> {
+    fn drop(&mut self) {
+        lock(&self.0.state).failed = true;
+        self.0.advanced.notify_all();
+    }
+}
+
+fn take<T>(by_task: &mut Vec<(usize, T)>, task: usize) -> Option<T> {
+    let position = by_task.iter().position(|entry| entry.0 == task)?;
+    Some(by_task.swap_remove(position).1)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,149 @@
+//! The operands as slices, and one row of the product as the rows of B that it sums.
+
+use std::ops::Range;
+
+use super::arithmetic::Arithmetic;
+use super::simd::prefetch;
+
+/// The structure of a valid CSR matrix. The unchecked reads in this file rely on that validity.
+#[derive(Clone, Copy)]
+pub(super) struct Structure<'a> {
+    pub width: usize,
+    /// Exactly `rows + 1` offsets.
+    pub offsets: &'a [u64],
+    /// Exactly one column for each entry.
+    pub columns: &'a [u32],
+}
+
+impl<'a> Structure<'a> {
+    pub fn rows(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    #[inline(always)]
+    pub fn entries(&self, row: usize) -> Range<usize> {
+        self.offsets[row] as usize..self.offsets[row + 1] as usize
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &'a [u32] {
+        &self.columns[self.entries(row)]
+    }
+
+    /// The entries of `row` whose columns lie in `columns`.
+    pub fn entries_within(&self, row: usize, columns: &Range<u32>) -> Range<usize> {
+        let (start, all) = (self.offsets[row] as usize, self.row(row));
+        let before = |bound| start + all.partition_point(|&column| column < bound);
+        before(columns.start)..before(columns.end)
+    }
+
+    /// How many entries `rows` have in `columns`, and the least range that holds them.
+    pub fn measure(&self, rows: &[u32], columns: &Range<u32>) -> (usize, Range<u32>) {
+        let (mut count, mut start, mut end) = (0, columns.end, columns.start);
+        for &row in rows {
+            let inside = &self.columns[self.entries_within(row as usize, columns)];
+            if let (Some(&first), Some(&last)) = (inside.first(), inside.last()) {
+                (count, start, end) = (count + inside.len(), start.min(first), end.max(last + 1));
+            }
+        }
+        (count, start.min(end)..end)
+    }
+
+    /// The least range that holds the columns of `rows`, which have at least one entry among them.
+    #[inline]
+    pub fn span(&self, rows: &[u32]) -> Range<u32> {
+        let (mut first, mut last) = (u32::MAX, 0);
+        for &row in rows {
+            if let [head, ..] = self.row(row as usize) {
+                first = first.min(*head);
+                last = last.max(self.columns[self.offsets[row as usize + 1] as usize - 1]);
+            }
+        }
+        first..last + 1
+    }
+}
+
+/// A and B, where A has as many columns as B has rows and each has a value for every entry.
+pub(super) struct Operands<'a, M: Arithmetic> {
+    pub a: Structure<'a>,
+    pub b: Structure<'a>,
+    pub a_values: &'a [M::Value],
+    pub b_values: &'a [M::Value],
+}
+
+/// A row of the product, or the part of one that lies in a range of columns.
+pub(super) struct Row<'a, M: Arithmetic> {
+    pub operands: &'a Operands<'a, M>,
+    /// The row's entries in A.
+    pub terms: Range<usize>,
+    /// How many products it sums. Exact below [`Work::MAX_PRODUCTS`](super::plan::Work).
+    pub products: usize,
+    /// Holds the column of every product.
+    pub span: Range<u32>,
+    /// Whether B's rows must be cut to `span`.
+    pub clipped: bool,
+    /// Whether B is too large for the cache.
+    pub prefetch: bool,
+}
+
+/// Rows of B are requested this many terms ahead, and their offsets twice as far.
+const PREFETCH_TERMS: usize = 12;
+
+impl<M: Arithmetic> Row<'_, M> {
+    /// No more entries than this come out.
+    #[inline(always)]
+    pub fn max_entries(&self) -> usize {
+        self.products.min(self.span.len())
+    }
+
+    /// Calls `visit` with each value of A's row, in order, and the entries of B that it multiplies.
+    #[inline(always)]
+    pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, Range<usize>)) {
+        let &Operands { a, b, a_values, b_values } = self.operands;
+        let (clipped, prefetches) = (self.clipped, self.prefetch);
+        // SAFETY: it is called with columns of A, and B has an offset for each and one more.
+        let offset = |row: usize| unsafe { *b.offsets.get_unchecked(row) as usize };
+        let terms = a.columns[self.terms.clone()].iter().zip(&a_values[self.terms.clone()]);
+        for (term, (&row, &scale)) in (self.terms.start..).zip(terms) {
+            if prefetches && let Some(&far) = a.columns.get(term + 2 * PREFETCH_TERMS) {
+                prefetch(b.offsets, far as usize);
+                let near = offset(a.columns[term + PREFETCH_TERMS] as usize);
+                prefetch(b.columns, near);
+                prefetch(b.columns, near + 7);
+                prefetch(b_values, near);
+                prefetch(b_values, near + 7);
+            }
+            let row = row as usize;
+            let entries = match clipped {
+                false => offset(row)..offset(row + 1),
+                true => b.entries_within(row, &self.span),
+            };
+            visit(M::widen(scale), entries);
+        }
+    }
+
+    /// Like [`for_each_term`](Self::for_each_term), with the columns and values of the entries.
+    #[inline(always)]
+    pub fn for_each_segment(&self, mut visit: impl FnMut(M::Sum, &[u32], &[M::Value])) {
+        let (columns, values) = (self.operands.b.columns, self.operands.b_values);
+        self.for_each_term(
+            #[inline(always)]
+            |scale, entries| {
+                // SAFETY: the entries are part of a row of B.
+                let (columns, values) = unsafe {
+                    (columns.get_unchecked(entries.clone()), values.get_unchecked(entries))
+                };
+                visit(scale, columns, values);
+            },
+        );
+    }
+}
+
+/// Room for a row's entries, and [`SLACK`] more that a kernel may overwrite.
+pub(super) struct Sink<'a, S> {
+    pub columns: &'a mut [u32],
+    pub sums: &'a mut [S],
+}
+
+/// Vector stores may run this many values past the last one that counts.
+pub(super) const SLACK: usize = 64;

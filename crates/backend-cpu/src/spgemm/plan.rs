@@ -1,0 +1,313 @@
+//! Counts each row's products and cuts the work into tasks of equal size.
+//!
+//! A task is a run of whole rows, or a column range of one giant row. Either way its entries fit a
+//! buffer of fixed size, which is what bounds the scratch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
+use sparsefuse_core::{Error, Result};
+use sparsefuse_ops_sparse::schedule::row_chunks;
+
+use super::operands::Structure;
+use crate::buffer::{CpuBuffer, Pool};
+
+/// Starting a row or a term costs about as much as this many products.
+const ROW_COST: usize = 8;
+const TERM_COST: usize = 2;
+/// Less work than this does not pay for waking a thread.
+const MIN_COST_PER_WORKER: usize = 32 << 10;
+const MIN_TERMS_PER_BLOCK: usize = 16 << 10;
+/// A task's entries should stay in the L2 cache until they are copied to the result.
+const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
+const TASKS_PER_WORKER: usize = 16;
+/// A giant row is cut for balance only while its pieces keep this many products for each term.
+const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
+
+const MIN_BYTES_PER_WORKER: usize = 1 << 20;
+/// For each entry of a task: four staging buffers of 12 bytes, 56 to sort and 16 of hash table.
+const BYTES_PER_TASK_ENTRY: usize = 192;
+/// For each column of the dense window: a sum and a mark.
+const BYTES_PER_WINDOW_COLUMN: usize = 32;
+
+/// How a row's pattern follows from that of the row above it, as on grids and in meshes with several
+/// unknowns at a node.
+#[derive(Clone, Copy, PartialEq)]
+enum Kinship {
+    Unrelated,
+    Same,
+    Shifted,
+}
+
+fn kinship(matrix: &Structure, row: usize) -> Kinship {
+    let Some(above) = row.checked_sub(1) else { return Kinship::Unrelated };
+    let (above, below) = (matrix.row(above), matrix.row(row));
+    let (Some(first_above), Some(first)) = (above.first(), below.first()) else {
+        return Kinship::Unrelated;
+    };
+    let shift = first.wrapping_sub(*first_above);
+    let related = (above.len() == below.len()) & (shift <= 1)
+        && above.iter().zip(below).all(|(above, below)| above + shift == *below);
+    match (related, shift) {
+        (false, _) => Kinship::Unrelated,
+        (true, 0) => Kinship::Same,
+        (true, _) => Kinship::Shifted,
+    }
+}
+
+/// A row's number of products, and its kinship in the product.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Work(u32);
+
+impl Work {
+    const MAX_PRODUCTS: usize = (1 << 30) - 1;
+
+    fn new(products: usize, kinship: Kinship) -> Self {
+        Self((products.min(Self::MAX_PRODUCTS) as u32) << 2 | kinship as u32)
+    }
+
+    #[inline(always)]
+    pub fn products(self) -> usize {
+        (self.0 >> 2) as usize
+    }
+
+    /// If the row has the columns of the row above, how far to the right: 0 or 1.
+    #[inline(always)]
+    pub fn shift(self) -> Option<u32> {
+        (self.0 & 3).checked_sub(1)
+    }
+}
+
+/// What a worker computes in one go.
+#[derive(Clone)]
+pub(super) struct Task {
+    /// The rows that it finishes. A piece of a row other than the last has `row..row`.
+    pub rows: Range<usize>,
+    /// The columns of row `rows.start`, if the task is a piece of it.
+    pub piece: Option<Range<u32>>,
+}
+
+/// Consecutive rows that cost about one task, or one row that costs more.
+pub(super) struct Chunk {
+    pub rows: Range<usize>,
+    pub products: usize,
+    pub max_entries: usize,
+}
+
+pub(super) struct Plan<'a> {
+    a: Structure<'a>,
+    b: Structure<'a>,
+    pub work: CpuBuffer<Work>,
+    pub chunks: Vec<Chunk>,
+    pub products: usize,
+    pub workers: usize,
+    /// No task has more entries.
+    pub task_entries: usize,
+    /// The widest dense window that the budget allows.
+    pub window: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(
+        pool: &Arc<Pool>,
+        a: Structure<'a>,
+        b: Structure<'a>,
+        budget: usize,
+    ) -> Result<Self> {
+        let threads = rayon::current_num_threads().min(budget / MIN_BYTES_PER_WORKER).max(1);
+        let mut work = CpuBuffer::unspecified(pool, a.rows())?;
+        let terms_per_block = (a.columns.len() / (4 * threads)).max(MIN_TERMS_PER_BLOCK);
+        let mut rest = &mut work[..];
+        let blocks = row_chunks(a.offsets, terms_per_block as u64).map(|rows| {
+            let (block, after) = std::mem::take(&mut rest).split_at_mut(rows.len());
+            rest = after;
+            (rows, block)
+        });
+        let mut blocks: Vec<_> = blocks.collect();
+
+        let shifted = shifted_rows(pool, &a, &b)?;
+        let totals = blocks
+            .par_iter_mut()
+            .map(|(rows, work)| count_products(&a, &b, &shifted, rows.clone(), work));
+        let products = totals.reduce(|| 0, usize::saturating_add);
+
+        let cost = products.saturating_add(ROW_COST * a.rows() + TERM_COST * a.columns.len());
+        let workers = (cost / MIN_COST_PER_WORKER).clamp(1, threads);
+        let share = budget / workers;
+        let entry_limit = (share / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
+        let task_cost = (cost / (TASKS_PER_WORKER * workers))
+            .clamp(TASK_COSTS.start, TASK_COSTS.end)
+            .min(entry_limit);
+        let cuts = blocks.par_iter().map(|(rows, work)| cut(&a, b.width, rows, work, task_cost));
+        let chunks: Vec<_> = cuts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        let largest = chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
+        let (task_entries, window) = (largest.min(entry_limit), share / BYTES_PER_WINDOW_COLUMN);
+        Ok(Self { a, b, work, chunks, products, workers, task_entries, window })
+    }
+
+    /// The product has no more entries than this.
+    pub fn max_entries(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.max_entries).fold(0, usize::saturating_add)
+    }
+
+    /// The product has no fewer entries than this: each row holds its longest row of B.
+    pub fn min_entries(&self) -> usize {
+        let length = |&term: &u32| self.b.entries(term as usize).len();
+        let longest = |row| self.a.row(row).iter().map(length).max().unwrap_or(0);
+        (0..self.a.rows()).map(longest).fold(0, usize::saturating_add)
+    }
+
+    /// The row that holds every `stride`-th product, with its number of products.
+    pub fn rows_at_every(&self, stride: usize) -> Vec<(usize, usize)> {
+        let (mut found, mut skip) = (Vec::new(), stride / 2);
+        for chunk in &self.chunks {
+            if skip >= chunk.products {
+                skip -= chunk.products;
+                continue;
+            }
+            for row in chunk.rows.clone() {
+                let products = self.work[row].products();
+                while skip < products {
+                    found.push((row, products));
+                    skip += stride;
+                }
+                skip -= products;
+            }
+        }
+        found
+    }
+
+    /// The tasks, in the order of their entries. Giant rows are cut as they come up.
+    pub fn tasks(&self) -> impl Iterator<Item = Task> + Send {
+        self.chunks.iter().flat_map(|chunk| {
+            let mut pieces = self.pieces(chunk);
+            let whole = pieces.is_none().then(|| Task { rows: chunk.rows.clone(), piece: None });
+            whole.into_iter().chain(std::iter::from_fn(move || pieces.as_mut()?.next()))
+        })
+    }
+
+    /// Cuts a row whose entries overflow a task, or whose products would leave workers idle.
+    fn pieces(&self, chunk: &Chunk) -> Option<Pieces<'a>> {
+        if chunk.rows.len() != 1 {
+            return None;
+        }
+        let terms = self.a.row(chunk.rows.start);
+        let fair_share = (self.products / (4 * self.workers)).max(TASK_COSTS.end);
+        let most_pieces = chunk.products / (MIN_PRODUCTS_PER_CUT_TERM * terms.len().max(1));
+        let for_balance = if self.workers > 1 { chunk.products / fair_share } else { 0 };
+        let count = for_balance.min(most_pieces).max(1);
+        (count > 1 || chunk.max_entries > self.task_entries).then(|| {
+            let rest = self.b.span(terms);
+            let widest = rest.len().div_ceil(count);
+            let (b, row, limit) = (self.b, chunk.rows.start, self.task_entries);
+            Pieces { b, row, terms, rest, width: widest, widest, limit }
+        })
+    }
+}
+
+/// Which rows of B are the row above, shifted by one. Empty where A has too few terms to repay that.
+fn shifted_rows(pool: &Arc<Pool>, a: &Structure, b: &Structure) -> Result<CpuBuffer<u8>> {
+    const PROBES: usize = 64;
+    let probes = (0..a.rows()).step_by((a.rows() / PROBES) | 1);
+    let hits = probes.filter(|&row| kinship(a, row) == Kinship::Shifted).count();
+    if hits < PROBES / 8 || a.columns.len() < b.rows() {
+        return Ok(CpuBuffer::default());
+    }
+    let mut shifted = CpuBuffer::unspecified(pool, b.rows())?;
+    let rows = shifted.par_iter_mut().with_min_len(MIN_TERMS_PER_BLOCK / 4).enumerate();
+    rows.for_each(|(row, flag)| *flag = u8::from(kinship(b, row) == Kinship::Shifted));
+    Ok(shifted)
+}
+
+fn count_products(
+    a: &Structure,
+    b: &Structure,
+    shifted: &[u8],
+    rows: Range<usize>,
+    work: &mut [Work],
+) -> usize {
+    let (mut total, mut above) = (0usize, None);
+    for (row, work) in rows.zip(work) {
+        let terms = a.row(row);
+        let kinship = match kinship(a, row) {
+            Kinship::Shifted if !terms.iter().all(|&k| shifted.get(k as usize) == Some(&1)) => {
+                Kinship::Unrelated
+            }
+            kinship => kinship,
+        };
+        let products = above
+            .filter(|_| kinship != Kinship::Unrelated)
+            .unwrap_or_else(|| terms.iter().map(|&term| b.entries(term as usize).len()).sum());
+        *work = Work::new(products, kinship);
+        (total, above) = (total.saturating_add(products), Some(products));
+    }
+    total
+}
+
+fn cut(
+    a: &Structure,
+    width: usize,
+    rows: &Range<usize>,
+    work: &[Work],
+    task_cost: usize,
+) -> Result<Vec<Chunk>> {
+    let mut chunks = Vec::new();
+    let mut row = rows.start;
+    while row < rows.end {
+        let (start, mut cost, mut products, mut max_entries) = (row, 0, 0, 0);
+        for work in &work[row - rows.start..] {
+            cost += work.products() + ROW_COST + TERM_COST * a.entries(row).len();
+            if cost > task_cost && row > start {
+                break;
+            }
+            products += work.products();
+            let saturated = work.products() == Work::MAX_PRODUCTS;
+            max_entries += if saturated { width } else { work.products().min(width) };
+            row += 1;
+        }
+        chunks.try_reserve(1).map_err(|_| Error::out_of_memory::<Chunk>(chunks.len()))?;
+        chunks.push(Chunk { rows: start..row, products, max_entries });
+    }
+    Ok(chunks)
+}
+
+/// The column ranges of a giant row, each with at most `limit` entries.
+struct Pieces<'a> {
+    b: Structure<'a>,
+    row: usize,
+    terms: &'a [u32],
+    rest: Range<u32>,
+    /// The width to try next. It follows the row's density.
+    width: usize,
+    widest: usize,
+    limit: usize,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Task;
+
+    fn next(&mut self) -> Option<Task> {
+        if self.rest.is_empty() {
+            return None;
+        }
+        let piece = loop {
+            let piece = self.rest.start..self.rest.start + self.width.min(self.rest.len()) as u32;
+            if self.widest <= self.limit {
+                break piece;
+            }
+            let (products, span) = self.b.measure(self.terms, &piece);
+            let three_quarters_full = piece.len() as f64 * 0.75 * self.limit as f64;
+            let fitting = (three_quarters_full / products.max(1) as f64) as usize;
+            self.width = fitting.clamp(self.limit, self.widest);
+            if products.min(span.len()) <= self.limit {
+                break piece;
+            }
+        };
+        self.rest.start = piece.end;
+        let rows = self.row..self.row + usize::from(self.rest.is_empty());
+        Some(Task { rows, piece: Some(piece) })
+    }
+}

@@ -1,0 +1,175 @@
+//! The two steps that gain from vector instructions: sorting a short list, and turning marks into
+//! columns. Neither sees a value, so one copy serves every element type.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use super::operands::SLACK;
+
+/// Marks are scanned this many at a time.
+pub(super) const BLOCK: usize = 64;
+pub(super) const MAX_SHORT_SORT: usize = 256;
+
+/// The blocks of marks to scan.
+#[derive(Clone, Copy)]
+pub(super) enum Blocks<'a> {
+    First(usize),
+    Listed(&'a [u32]),
+}
+
+type ShortColumns = [u32; MAX_SHORT_SORT];
+
+/// Kernels that this CPU can run.
+#[derive(Clone, Copy)]
+pub(super) struct Simd(&'static Kernels);
+
+struct Kernels {
+    max_short_sort: usize,
+    sort_short: unsafe fn(&ShortColumns, usize, u32, u32, &mut ShortColumns),
+    take_marks: unsafe fn(&mut [[u8; BLOCK]], Blocks, &mut [u32]) -> usize,
+}
+
+impl Simd {
+    /// The fastest first.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let native = x86::supported();
+        #[cfg(not(target_arch = "x86_64"))]
+        let native = std::iter::empty();
+        native.chain([&PORTABLE]).map(Self)
+    }
+
+    pub fn best() -> Self {
+        Self::supported().next().unwrap_or(Self(&PORTABLE))
+    }
+
+    /// The bits that number `len` entries, if so short a list has 32-bit keys over `width` columns.
+    #[inline(always)]
+    pub fn short_sort_place_bits(self, len: usize, width: usize) -> Option<u32> {
+        let bits = (len.saturating_sub(1) | 15).ilog2() + 1;
+        (len <= self.0.max_short_sort && (width as u64) << bits <= 1 << 32).then_some(bits)
+    }
+
+    /// Sorts the keys `(columns[place] - first) << place_bits | place` of `len` entries into `keys`.
+    #[inline(always)]
+    pub fn sort_short(
+        self,
+        columns: &[u32],
+        len: usize,
+        first: u32,
+        place_bits: u32,
+        keys: &mut ShortColumns,
+    ) {
+        let columns = columns.first_chunk().expect("a list has room for a whole short sort");
+        // SAFETY: a `Simd` is only built from kernels that the CPU supports.
+        unsafe { (self.0.sort_short)(columns, len, first, place_bits, keys) }
+    }
+
+    /// Lists the places of the marks in `blocks`, clears them, and returns how many there were. A mark
+    /// is `u8::MAX`. `places` has room for them and for [`SLACK`] more.
+    #[inline(always)]
+    pub fn take_marks(self, marks: &mut [u8], blocks: Blocks, places: &mut [u32]) -> usize {
+        // SAFETY: a `Simd` is only built from kernels that the CPU supports.
+        unsafe { (self.0.take_marks)(marks.as_chunks_mut().0, blocks, places) }
+    }
+}
+
+static PORTABLE: Kernels = Kernels {
+    max_short_sort: 16,
+    sort_short: |columns, len, first, place_bits, keys| {
+        // Each key's rank is a count of smaller ones, which needs no branch and vectorises anywhere.
+        let unsorted: [u32; 16] = std::array::from_fn(|place| match place < len {
+            true => (columns[place] - first) << place_bits | place as u32,
+            false => u32::MAX,
+        });
+        for &key in &unsorted[..len] {
+            keys[unsorted.iter().map(|&other| u32::from(other < key)).sum::<u32>() as usize] = key;
+        }
+    },
+    take_marks: |marks, blocks, places| {
+        scan(marks, blocks, places, |block, first, places| {
+            let gather = |word| {
+                (u64::from_le_bytes(word) & 0x8040_2010_0804_0201).wrapping_mul(!0 / 255) >> 56
+            };
+            let words = block.as_chunks().0.iter().rev();
+            list_bits(words.fold(0, |bits, &word| bits << 8 | gather(word)), first, places)
+        })
+    },
+};
+
+/// The loop of `take_marks`, around `list`, which writes one block's places and counts them.
+#[inline(always)]
+fn scan(
+    marks: &mut [[u8; BLOCK]],
+    blocks: Blocks,
+    places: &mut [u32],
+    list: impl Fn(&[u8; BLOCK], u32, &mut [u32; SLACK]) -> usize,
+) -> usize {
+    let mut len = 0;
+    let mut visit = |block: &mut [u8; BLOCK], index: usize| {
+        let room = places[len..].first_chunk_mut().expect("places has slack");
+        len += list(block, (index * BLOCK) as u32, room);
+        *block = [0; BLOCK];
+    };
+    match blocks {
+        Blocks::First(count) => {
+            for (index, block) in marks[..count].iter_mut().enumerate() {
+                visit(block, index);
+            }
+        }
+        Blocks::Listed(indices) => {
+            for &index in indices {
+                visit(&mut marks[index as usize], index as usize);
+            }
+        }
+    }
+    len
+}
+
+/// The places of the set bits of each byte.
+static BIT_PLACES: [[u32; 8]; 256] = {
+    let mut table = [[0; 8]; 256];
+    let mut index = 0;
+    while index < 256 * 8 {
+        let (byte, bit) = (index / 8, index % 8);
+        if byte >> bit & 1 == 1 {
+            table[byte][(byte & ((1 << bit) - 1)).count_ones() as usize] = bit as u32;
+        }
+        index += 1;
+    }
+    table
+};
+
+/// Writes `first` plus the place of each set bit, with one branch for few bits or many.
+#[inline(always)]
+fn list_bits(mut bits: u64, first: u32, places: &mut [u32; SLACK]) -> usize {
+    const FEW: usize = 5;
+    let count = bits.count_ones() as usize;
+    if count <= FEW {
+        for place in &mut places[..FEW] {
+            *place = first + bits.trailing_zeros();
+            bits &= bits.wrapping_sub(1);
+        }
+    } else {
+        let mut len = 0;
+        for (index, byte) in (0..).zip(bits.to_le_bytes()) {
+            let listed = BIT_PLACES[usize::from(byte)].map(|bit| first + 8 * index + bit);
+            places[len..len + 8].copy_from_slice(&listed);
+            len += byte.count_ones() as usize;
+        }
+    }
+    count
+}
+
+/// Asks for the cache line of `values[index]`, which may lie out of bounds.
+#[inline(always)]
+pub(super) fn prefetch<T>(values: &[T], index: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() > 0 {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().wrapping_add(index).cast()) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (values, index);
+}

@@ -1,0 +1,168 @@
+//! Reaches what the conformance suite cannot choose: each instruction set, thread count and budget.
+
+use std::collections::BTreeMap;
+
+use sparsefuse_core::{Error, f16};
+use sparsefuse_ops_sparse::prelude::*;
+
+use super::*;
+
+const MIN_BUDGET: usize = 1 << 20;
+
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (((self.0 >> 32) * bound as u64) >> 32) as usize
+    }
+}
+
+fn matrix(
+    shape: [usize; 2],
+    mut row: impl FnMut(usize, &mut Random) -> Vec<usize>,
+) -> CsrMatrix<f64> {
+    let mut random = Random(shape[0] as u64 ^ shape[1] as u64);
+    let (mut offsets, mut columns) = (vec![0], vec![]);
+    for index in 0..shape[0] {
+        columns.extend(row(index, &mut random).into_iter().map(|column| column as u32));
+        offsets.push(columns.len() as u64);
+    }
+    let values = columns.iter().map(|_| random.below(2001) as f64 / 1000.0 - 1.0).collect();
+    CsrMatrix::new(shape, offsets, columns, values).unwrap()
+}
+
+/// Rows of up to `longest` entries, mostly short, in `distinct` columns spread over the width.
+fn scattered(shape: [usize; 2], longest: usize, distinct: usize) -> CsrMatrix<f64> {
+    matrix(shape, |_, random| {
+        let len = random.below(longest + 1) >> random.below(6);
+        (0..len).map(|_| shape[1] - 1 - random.below(distinct) * (shape[1] / distinct)).collect()
+    })
+}
+
+/// Offsets, columns and the bits of the values, summed in A's order.
+fn expected(
+    a: &CsrMatrix<f64>,
+    b: &CsrMatrix<f64>,
+    tolerance: f64,
+) -> (Vec<u64>, Vec<u32>, Vec<u64>) {
+    let (mut offsets, mut columns, mut values) = (vec![0], vec![], vec![]);
+    for &[start, end] in a.offsets().array_windows() {
+        let mut sums = BTreeMap::new();
+        for term in start as usize..end as usize {
+            let row = a.columns()[term] as usize;
+            for entry in b.offsets()[row] as usize..b.offsets()[row + 1] as usize {
+                *sums.entry(b.columns()[entry]).or_insert(-0.0) +=
+                    a.values()[term] * b.values()[entry];
+            }
+        }
+        sums.retain(|_, sum: &mut f64| sum.abs() >= tolerance);
+        columns.extend(sums.keys());
+        values.extend(sums.values().map(|sum| sum.to_bits()));
+        offsets.push(columns.len() as u64);
+    }
+    (offsets, columns, values)
+}
+
+fn structure(matrix: &CsrMatrix<f64>) -> Structure<'_> {
+    Structure { width: matrix.shape()[1], offsets: matrix.offsets(), columns: matrix.columns() }
+}
+
+fn check(a: &CsrMatrix<f64>, b: &CsrMatrix<f64>) {
+    let device = &Cpu::new();
+    let values = [a, b].map(|matrix| bytemuck::cast_slice(matrix.values()));
+    let (all, large) = (expected(a, b, 0.0), expected(a, b, 0.3));
+    let (a, b) = (structure(a), structure(b));
+    for (threads, budget) in [(1, MIN_BUDGET), (3, 3 * MIN_BUDGET), (5, usize::MAX)] {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        for (set, simd) in Simd::supported().enumerate() {
+            for algorithm in [Algorithm::Auto, Algorithm::Esc, Algorithm::Hash] {
+                let product = Product { device, simd, a, b, algorithm, budget };
+                let case = format!("{algorithm:?}, instruction set {set}, {threads} threads");
+                assert_eq!(pool.install(|| product.count()), Ok(all.1.len() as u64), "{case}");
+                for (tolerance, want) in [(0.0, &all), (0.3, &large)] {
+                    let least_kept = least_kept_magnitude::<f64>(tolerance);
+                    let got =
+                        pool.install(|| product.multiply(DType::F64, values, least_kept)).unwrap();
+                    let got = (got.0.to_vec(), got.1.to_vec(), got.2.cast::<u64>().to_vec());
+                    assert!(got == *want, "{case}, tolerance {tolerance}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn rows_of_every_length_at_every_width() {
+    let a = scattered([400, 300], 120, 300);
+    for (width, distinct) in
+        [(1, 1), (700, 700), (100_000, 100_000), (1 << 20, 200), (1 << 25, 1 << 25)]
+    {
+        check(&a, &scattered([300, width], 40, distinct));
+    }
+    check(&a, &scattered([300, u32::MAX as usize], 40, 1000));
+}
+
+#[test]
+fn giant_rows_are_cut() {
+    let a = matrix([3, 40], |row, _| (0..[40, 0, 1][row]).collect());
+    for (width, distinct) in [(3000, 3000), (30_000, 30_000), (u32::MAX as usize, 50_000)] {
+        check(&a, &scattered([40, width], 20_000, distinct));
+    }
+}
+
+#[test]
+fn repeated_and_shifted_patterns() {
+    let n = 3000;
+    let stencil = matrix([n, n], |row, random| {
+        let columns =
+            [0, 49, 50, 51, 100].into_iter().filter_map(|step| (row + step).checked_sub(50));
+        columns.filter(|&column| column < n && random.below(200) > 0).collect()
+    });
+    let blocks = matrix([n, n], |row, _| (0..6).map(|i| (row / 3 * 7 + i * i) % n).collect());
+    check(&stencil, &stencil);
+    check(&blocks, &stencil);
+    check(&stencil, &blocks);
+}
+
+#[test]
+fn nearly_dense_rows() {
+    let a = matrix([70, 70], |row, random| {
+        (0..70).filter(|_| row < 9 || random.below(30) > 0).collect()
+    });
+    check(&a, &a);
+}
+
+#[test]
+fn empty_operands() {
+    for [m, k, n] in [[0, 3, 4], [3, 0, 4], [3, 4, 0], [3, 4, 5]] {
+        check(&matrix([m, k], |_, _| (0..k).collect()), &matrix([k, n], |_, _| vec![]));
+    }
+}
+
+#[test]
+fn a_result_that_the_sample_misses_is_still_whole() {
+    // The samples fall midway between the few rows that keep their entries.
+    let (rows, width) = (SAMPLES * 10, 500);
+    let scales = (0..rows).map(|row| if row % 10 == 0 { 1.0 } else { 1e-9 }).collect();
+    let a = CsrMatrix::new([rows, 1], (0..=rows as u64).collect(), vec![0; rows], scales).unwrap();
+    check(&a, &matrix([1, width], |_, _| (0..width).collect()));
+}
+
+#[test]
+fn a_result_beyond_memory_is_an_error() {
+    let (device, n) = (Cpu::new(), 1 << 22);
+    let row =
+        CsrMatrix::new([1, n], vec![0, n as u64], (0..n as u32).collect(), vec![1.0; n]).unwrap();
+    let [column, row] =
+        [&row.transpose().unwrap(), &row].map(|host| device.upload_csr::<f64>(host).unwrap());
+    assert!(matches!(device.spgemm(&column, &row).run(), Err(Error::OutOfMemory { .. })));
+}
+
+#[test]
+fn every_f16_widens_exactly() {
+    for value in (0..=u16::MAX).map(f16::from_bits) {
+        let (got, want) = (Real::<f16>::widen(value), value.to_f32());
+        assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{value}");
+    }
+}
