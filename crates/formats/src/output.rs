@@ -1,5 +1,5 @@
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
@@ -48,17 +48,28 @@ impl OutputFile {
             Sink::Stream(_) => Ok(()),
         }
     }
+
+    pub(crate) fn file(&self) -> &File {
+        match &self.sink {
+            Sink::Replacement(file) => file.as_file(),
+            Sink::Stream(file) => file,
+        }
+    }
+
+    pub(crate) fn seek(&mut self, position: u64) -> io::Result<()> {
+        match &mut self.sink {
+            Sink::Replacement(file) => file.seek(SeekFrom::Start(position)).map(drop),
+            Sink::Stream(_) => Err(io::Error::other("found a stream, expected a regular file")),
+        }
+    }
 }
 
 impl Write for OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.sink {
-            Sink::Replacement(file) => file.write(bytes),
-            Sink::Stream(file) => file.write(bytes),
-        }
+        self.file().write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.file().flush()
     }
 }

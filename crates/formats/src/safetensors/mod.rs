@@ -1,0 +1,77 @@
+//! Dense and 2:4 weights in safetensors files, read and written one tensor at a time.
+//!
+//! ```
+//! use sparsefuse_formats::safetensors::{Reader, save_sparse24};
+//! use sparsefuse_ops_sparse::Sparse24Matrix;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("weights.safetensors");
+//! let weights = Sparse24Matrix::new([1, 8], vec![-3.0f32, 2.0, 0.3, 0.4], vec![0xC6])?;
+//! save_sparse24(&path, &[("up.weight", &weights)])?;
+//! assert_eq!(Reader::open(&path)?.read_sparse24::<f32>("up.weight")?, weights);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod reader;
+mod sparse24;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub use ::safetensors::Dtype as StoredType;
+pub use reader::Reader;
+pub use sparse24::{SPARSE24_VERSION, SPARSE24_VERSION_KEY, save_sparse24};
+use sparsefuse_core::DType;
+pub use writer::Writer;
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors are copied as little-endian bytes");
+
+/// The format's limit on the bytes of its JSON header.
+const MAX_HEADER: u64 = 100_000_000;
+
+/// The free-form strings in a file's header.
+pub type Metadata = BTreeMap<String, String>;
+
+/// What a file's header says of one tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    /// The tensor's key.
+    pub name: String,
+    /// The type of its elements.
+    pub stored_type: StoredType,
+    /// Its extents, outermost first.
+    pub shape: Vec<usize>,
+}
+
+impl TensorSpec {
+    /// A tensor of one of sparsefuse's element types.
+    pub fn new(name: impl Into<String>, dtype: DType, shape: impl AsRef<[usize]>) -> Self {
+        Self { name: name.into(), stored_type: stored_type(dtype), shape: shape.as_ref().to_vec() }
+    }
+
+    /// The element type, if sparsefuse computes in it.
+    pub fn dtype(&self) -> Option<DType> {
+        DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == self.stored_type)
+    }
+
+    /// The size of the data, or `usize::MAX / 8` if that overflows.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().fold(self.stored_type.bitsize(), |bits, &n| bits.saturating_mul(n)) / 8
+    }
+}
+
+impl fmt::Display for TensorSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` as {} {:?}", self.name.escape_debug(), self.stored_type, self.shape)
+    }
+}
+
+fn stored_type(dtype: DType) -> StoredType {
+    match dtype {
+        DType::F16 => StoredType::F16,
+        DType::BF16 => StoredType::BF16,
+        DType::F32 => StoredType::F32,
+        DType::F64 => StoredType::F64,
+    }
+}

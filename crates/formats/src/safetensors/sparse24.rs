@@ -1,0 +1,131 @@
+//! The on-disk 2:4 layout, which is compressed-tensors' `sparse-24-bitmask`.
+//!
+//! `[N, K]` weights named `layer.weight` become three tensors: `layer.shape`, I64 `[2, 1]`;
+//! `layer.compressed`, the exchange format's values; and `layer.bitmask`, U8 `[N, ⌈K/8⌉]`, its
+//! metadata words as little-endian bytes, less those at the end of a row that hold no group.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use sparsefuse_core::{DType, Element, Shape};
+use sparsefuse_ops_sparse::Sparse24Matrix;
+
+use super::{Metadata, Reader, StoredType, TensorSpec, Writer};
+use crate::error::{naming, zeroed};
+use crate::{FileError, Result};
+
+/// The version of the 2:4 layout that this release writes, and the newest that it reads.
+pub const SPARSE24_VERSION: u32 = 1;
+
+/// The metadata key of the 2:4 layout's version. Files from compressed-tensors lack it, and are 1.
+pub const SPARSE24_VERSION_KEY: &str = "sparsefuse.sparse24.version";
+
+impl TensorSpec {
+    /// The three tensors that store `[N, K]` 2:4 weights. A final `.weight` in `name` is optional.
+    pub fn sparse24(name: &str, dtype: DType, [n, k]: [usize; 2]) -> [Self; 3] {
+        let layer = name.strip_suffix(".weight").unwrap_or(name);
+        let part = |part, stored_type, shape: [usize; 2]| Self {
+            name: format!("{layer}.{part}"),
+            stored_type,
+            shape: shape.into(),
+        };
+        [
+            part("shape", StoredType::I64, [2, 1]),
+            part("compressed", super::stored_type(dtype), [n, 2 * k.div_ceil(4)]),
+            part("bitmask", StoredType::U8, [n, k.div_ceil(8)]),
+        ]
+    }
+}
+
+fn packed_layers(tensors: &[TensorSpec]) -> Vec<&str> {
+    let with_part = |part| tensors.iter().filter_map(move |spec| spec.name.strip_suffix(part));
+    let masked: HashSet<_> = with_part(".bitmask").collect();
+    with_part(".compressed").filter(|layer| masked.contains(layer)).collect()
+}
+
+pub(super) fn stamp_version(tensors: &[TensorSpec], metadata: &mut Metadata) {
+    if !packed_layers(tensors).is_empty() {
+        metadata.entry(SPARSE24_VERSION_KEY.into()).or_insert(SPARSE24_VERSION.to_string());
+    }
+}
+
+/// Copies `rows` rows between two pitches: as much of each as both hold.
+fn copy_rows(from: &[u8], to: &mut [u8], rows: usize) {
+    if !from.is_empty() {
+        let (from_pitch, to_pitch) = (from.len() / rows, to.len() / rows);
+        let len = from_pitch.min(to_pitch);
+        for (from, to) in from.chunks(from_pitch).zip(to.chunks_mut(to_pitch)) {
+            to[..len].copy_from_slice(&from[..len]);
+        }
+    }
+}
+
+impl Reader {
+    /// The layers that are stored as 2:4 weights, without a final `.weight`.
+    pub fn sparse24_layers(&self) -> Vec<&str> {
+        packed_layers(self.tensors())
+    }
+
+    /// Reads and checks 2:4 weights that are stored as `T`. A final `.weight` in `name` is optional.
+    pub fn read_sparse24<T: Element>(&self, name: &str) -> Result<Sparse24Matrix<T>> {
+        naming(&self.path, || {
+            self.check_version()?;
+            let refuse = |cause| FileError::Format(format!("`{name}`: {cause}"));
+            let [shape_spec, ..] = TensorSpec::sparse24(name, T::DTYPE, [0, 0]);
+            let stored = self.read_exactly::<i64>(&shape_spec)?;
+            let (Ok(n), Ok(k)) = (stored[0].try_into(), stored[1].try_into()) else {
+                return Err(refuse(format!("found shape {stored:?}, expected no negative extent")));
+            };
+            Shape::new(&[n, k])?;
+            let [_, values, bitmask] = TensorSpec::sparse24(name, T::DTYPE, [n, k]);
+            let (values, bitmask) = (self.read_exactly(&values)?, self.read_exactly(&bitmask)?);
+            let mut metadata = zeroed::<u32>(n * k.div_ceil(32))?;
+            copy_rows(&bitmask, bytemuck::cast_slice_mut(&mut metadata), n);
+            Sparse24Matrix::new([n, k], values, metadata).map_err(|error| refuse(error.to_string()))
+        })
+    }
+
+    fn check_version(&self) -> Result<()> {
+        match self.metadata().get(SPARSE24_VERSION_KEY) {
+            Some(version) if !matches!(version.parse(), Ok(1..=SPARSE24_VERSION)) => {
+                Err(FileError::Format(format!(
+                    "found 2:4 format version {}, expected at most {SPARSE24_VERSION}; \
+                     a newer sparsefuse may read it",
+                    version.escape_debug()
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Writer {
+    /// Writes 2:4 weights that were declared with [`TensorSpec::sparse24`].
+    pub fn write_sparse24<T: Element>(
+        &mut self,
+        name: &str,
+        weights: &Sparse24Matrix<T>,
+    ) -> Result<()> {
+        let [shape, values, bitmask] = TensorSpec::sparse24(name, T::DTYPE, weights.shape());
+        let mut mask_bytes = zeroed::<u8>(bitmask.bytes())?;
+        copy_rows(bytemuck::cast_slice(weights.metadata()), &mut mask_bytes, weights.shape()[0]);
+        self.write_exactly(
+            &shape,
+            bytemuck::bytes_of(&weights.shape().map(|extent| extent as i64)),
+        )?;
+        self.write_exactly(&values, bytemuck::cast_slice(weights.values()))?;
+        self.write_exactly(&bitmask, &mask_bytes)
+    }
+}
+
+/// Saves named 2:4 weights, whole or not at all. [`Writer`] can mix them with other tensors.
+pub fn save_sparse24<T: Element>(
+    path: impl AsRef<Path>,
+    layers: &[(&str, &Sparse24Matrix<T>)],
+) -> Result<()> {
+    let specs =
+        layers.iter().flat_map(|(name, layer)| TensorSpec::sparse24(name, T::DTYPE, layer.shape()));
+    let mut writer = Writer::create(path, specs.collect(), Metadata::new())?;
+    layers.iter().try_for_each(|(name, layer)| writer.write_sparse24(name, layer))?;
+    writer.finish()
+}
