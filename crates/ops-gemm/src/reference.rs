@@ -68,6 +68,10 @@ pub struct Product<'a> {
     pub bias: Option<&'a [f64]>,
     /// Applied to the sum of the terms above.
     pub activation: Activation,
+    /// `[N, K]`. With it, `alpha·a·gatingᵀ + gating_bias` multiplies the activation's result.
+    pub gating: Option<&'a [f64]>,
+    /// `[N]`.
+    pub gating_bias: Option<&'a [f64]>,
     /// `[M, N]`, added last.
     pub residual: Option<&'a [f64]>,
 }
@@ -85,6 +89,8 @@ impl<'a> Product<'a> {
             c: None,
             bias: None,
             activation: Activation::None,
+            gating: None,
+            gating_bias: None,
             residual: None,
         }
     }
@@ -105,26 +111,41 @@ impl<'a> Product<'a> {
     ///
     /// If the element lies outside an array.
     pub fn element(&self, row: usize, column: usize) -> Expected {
-        let [_, n, k] = self.extents;
-        let mut sum = Sum::default();
-        for (a, weight) in self.a[row * k..][..k].iter().zip(&self.weights[column * k..][..k]) {
+        let at = |matrix: Option<&[f64]>| matrix.map_or(0.0, |x| x[row * self.extents[1] + column]);
+        let roundoff = accumulator_roundoff(self.dtype);
+        let c = if self.beta == 0.0 { 0.0 } else { self.beta * at(self.c) };
+        let x = self.affine([row, column], self.weights, c, self.bias);
+        let mut value = activate(self.activation, x.value);
+        let mut error = STEEPEST_SLOPE * x.tolerance
+            + activation_tolerance(self.dtype, self.activation, x.value);
+        if let Some(gating) = self.gating {
+            let factor = self.affine([row, column], gating, 0.0, self.gating_bias);
+            error = error * factor.value.abs() + (value.abs() + error) * factor.tolerance;
+            value *= factor.value;
+            error += roundoff * value.abs();
+        }
+        value += at(self.residual);
+        Expected::new(value, error + roundoff * value.abs())
+    }
+
+    /// One element of `alpha·a·weightsᵀ + addend + bias`.
+    fn affine(
+        &self,
+        [row, column]: [usize; 2],
+        weights: &[f64],
+        addend: f64,
+        bias: Option<&[f64]>,
+    ) -> Expected {
+        let (k, mut sum) = (self.extents[2], Sum::default());
+        for (a, weight) in self.a[row * k..][..k].iter().zip(&weights[column * k..][..k]) {
             sum.push(a * weight);
         }
         let sum = sum.expected(self.dtype);
-        let at = |matrix: Option<&[f64]>| matrix.map_or(0.0, |matrix| matrix[row * n + column]);
-        let c = if self.beta == 0.0 { 0.0 } else { self.beta * at(self.c) };
-        let terms = [self.alpha * sum.value, c, self.bias.map_or(0.0, |bias| bias[column])];
-        let x: f64 = terms.iter().sum();
-        let activated = activate(self.activation, x);
-        let value = activated + at(self.residual);
-
+        let terms = [self.alpha * sum.value, addend, bias.map_or(0.0, |bias| bias[column])];
         // A term meets four roundings: of its scale, of its product and of two sums.
-        let roundoff = accumulator_roundoff(self.dtype);
-        let roundings: f64 = terms.iter().map(|term| 4.0 * roundoff * term.abs()).sum();
-        let x_error =
-            if x.is_finite() { self.alpha.abs() * sum.tolerance + roundings } else { 0.0 };
-        let activation_error = activation_tolerance(self.dtype, self.activation, x);
-        Expected::new(value, STEEPEST_SLOPE * x_error + activation_error + roundoff * value.abs())
+        let roundoff = 4.0 * accumulator_roundoff(self.dtype);
+        let roundings: f64 = terms.iter().map(|term| roundoff * term.abs()).sum();
+        Expected::new(terms.iter().sum(), self.alpha.abs() * sum.tolerance + roundings)
     }
 }
 

@@ -5,35 +5,86 @@ use std::collections::BTreeMap;
 
 pub use sparsefuse_core::accuracy::Expected;
 use sparsefuse_core::accuracy::Sum;
-use sparsefuse_core::{Element, Error, Result, Shape};
+use sparsefuse_core::{DType, Element, Error, Result, Shape};
 
 use crate::{CsrMatrix, Sparse24Matrix};
 
+/// What decides the two positions that a group keeps. Matrices are row-major `[N, K]`.
+#[derive(Clone, Copy, Debug)]
+pub enum Ranking<'a, T> {
+    /// The weights' magnitudes.
+    Magnitude,
+    /// `|weight · scale|` in f32, or in f64 for f64 weights, with `[K]` scales.
+    ColumnScales(&'a [f32]),
+    /// The highest scores.
+    Scores(&'a [f32]),
+    /// The mask's non-zeros. Where it is zero, so is the weight.
+    Mask(&'a [T]),
+    /// The positions that other weights keep.
+    PatternOf(&'a Sparse24Matrix<T>),
+}
+
 /// Keeps the two largest magnitudes in each group of four of row-major `[N, K]` weights.
 pub fn prune24<T: Element>(weights: &[T], shape: [usize; 2]) -> Result<Sparse24Matrix<T>> {
+    prune24_by(weights, shape, Ranking::Magnitude)
+}
+
+/// Keeps the two highest ranks in each group of four of row-major `[N, K]` weights.
+///
+/// # Panics
+///
+/// If the array of `ranking` is too short.
+pub fn prune24_by<T: Element>(
+    weights: &[T],
+    shape: [usize; 2],
+    ranking: Ranking<'_, T>,
+) -> Result<Sparse24Matrix<T>> {
     let [n, k] = shape;
     if weights.len() != Shape::new(&shape)?.count() {
         let found = format_args!("{} elements", weights.len());
         return Err(Error::invalid("weights", found, format_args!("{n} × {k}")));
     }
-    let (mut values, mut metadata) = (Vec::new(), Vec::new());
-    for row in weights.chunks(k.max(1)) {
-        for word_columns in row.chunks(32) {
-            let mut word = 0;
-            for (nibble, group) in word_columns.chunks(4).enumerate() {
-                let padded = |position: usize| group.get(position).copied().unwrap_or_default();
-                let mut ranked = [0, 1, 2, 3];
-                // The sort is stable, so the lower index wins a tie.
-                ranked.sort_by_key(|&position| Reverse(padded(position).magnitude_bits()));
-                for position in [ranked[0].min(ranked[1]), ranked[0].max(ranked[1])] {
-                    values.push(padded(position));
-                    word |= 1 << (4 * nibble + position);
-                }
-            }
-            metadata.push(word);
+    let words = k.div_ceil(32);
+    let weight = |row: usize, column: usize| match ranking {
+        _ if column >= k => T::default(),
+        Ranking::Mask(mask) if mask[row * k + column].magnitude_bits() == 0 => T::default(),
+        _ => weights[row * k + column],
+    };
+    let rank = |row: usize, column: usize| match ranking {
+        Ranking::PatternOf(other) => {
+            i64::from(other.metadata[row * words + column / 32] >> (column % 32) & 1)
+        }
+        _ if column >= k => i64::MIN,
+        Ranking::Magnitude => weight(row, column).magnitude_bits() as i64,
+        Ranking::ColumnScales(scales) => {
+            let product = (weight(row, column).to_f64() * f64::from(scales[column])).abs();
+            score_rank(if T::DTYPE == DType::F64 { product } else { f64::from(product as f32) })
+        }
+        Ranking::Scores(scores) => score_rank(scores[row * k + column].into()),
+        Ranking::Mask(mask) => i64::from(mask[row * k + column].magnitude_bits() != 0),
+    };
+    let (mut values, mut metadata) = (Vec::new(), vec![0; n * words]);
+    for (row, first) in (0..n).flat_map(|row| (0..k).step_by(4).map(move |first| (row, first))) {
+        // Columns break ties, the lower first.
+        let mut ranked = [0, 1, 2, 3].map(|step| (Reverse(rank(row, first + step)), first + step));
+        ranked.sort_unstable();
+        let [(_, best), (_, second), ..] = ranked;
+        for column in [best.min(second), best.max(second)] {
+            values.push(weight(row, column));
+            metadata[row * words + column / 32] |= 1 << (column % 32);
         }
     }
     Sparse24Matrix::new(shape, values, metadata)
+}
+
+/// Orders by signed value. The zeros tie, and every NaN ties for the top.
+fn score_rank(score: f64) -> i64 {
+    let magnitude = score.magnitude_bits() as i64;
+    match score {
+        _ if score.is_nan() => i64::MAX,
+        ..0.0 => -magnitude,
+        _ => magnitude,
+    }
 }
 
 /// The row-major `[N, K]` form of `weights`, with +0 at pruned positions.

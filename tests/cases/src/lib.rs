@@ -1,0 +1,17 @@
+//! The conformance suite: every case, checked element by element against the naive references.
+//!
+//! Cases are written once, on f64 host data. Only the `subject` modules and `memory` are generic
+//! over the device, so a change to a backend recompiles little.
+
+mod array;
+mod compare;
+mod matmul;
+mod memory;
+mod prune;
+mod report;
+mod runner;
+mod spgemm;
+mod values;
+
+pub use report::Report;
+pub use runner::Suite;

@@ -1,0 +1,157 @@
+//! Fused products on dense, prepacked and 2:4 weights: with the backend's choice of kernel, and
+//! with each kernel forced.
+
+mod calls;
+pub mod case;
+mod layouts;
+mod numerics;
+mod shapes;
+pub mod subject;
+mod variants;
+
+use sparsefuse_core::{DType, Error};
+
+use self::case::{Case, Form};
+use self::subject::{Call, Subject};
+pub use self::subject::{Subjects, subjects};
+use crate::compare::{Wanted, compare};
+use crate::report::Report;
+use crate::runner::{Cost, Group, Typed};
+
+type Test = fn(&mut Products);
+
+/// A kernel that accepts no call of the first test, for a type and form, is spared the others.
+const EVERY_KERNEL: [(&str, Test); 13] = [
+    ("small", shapes::small),
+    ("tiles", shapes::tiles),
+    ("few_tokens", shapes::few_tokens),
+    ("empty", shapes::empty),
+    ("strides", layouts::strides),
+    ("batches", layouts::batches),
+    ("epilogues", layouts::epilogues),
+    ("gated", variants::gated),
+    ("f32_output", variants::f32_output),
+    ("activations", numerics::activations),
+    ("accumulation", numerics::accumulation),
+    ("not_finite", numerics::not_finite),
+    ("random", layouts::random),
+];
+
+const CHOSEN_KERNEL: [(&str, Test); 5] = [
+    ("known_values", numerics::known_values),
+    ("broadcasts", layouts::broadcasts),
+    ("chain", calls::chain),
+    ("threads", calls::threads),
+    ("errors", calls::errors),
+];
+
+const LARGE: [(&str, Test, Cost, &[DType]); 4] = [
+    ("many_blocks", shapes::many_blocks, Cost::Heavy, &DType::ALL),
+    ("past_128_mib", shapes::past_128_mib, Cost::Light, &[DType::F32]),
+    ("model_layers", shapes::model_layers, Cost::Heavy, &DType::ALL),
+    ("past_2_31", shapes::past_2_31, Cost::Huge, &[DType::BF16, DType::F32]),
+];
+
+const FORMS: [(&str, Form); 3] =
+    [("gemm", Form::Dense), ("prepacked", Form::Prepacked), ("gemm24", Form::Pruned)];
+
+pub fn register(group: &mut Group, subjects: &Subjects, kernels: &[&'static str]) {
+    // These take longest, so they start first.
+    for &kernel in kernels {
+        let subjects = subjects.clone();
+        let body = move |report: &mut Report| {
+            force(kernel, &subjects, report);
+            Ok(None)
+        };
+        group.add(&format!("kernel::{kernel}"), Cost::Light, Box::new(body));
+    }
+    for (typed, (family, form)) in subjects.iter().flat_map(|typed| FORMS.map(|form| (typed, form)))
+    {
+        let mut add = |name: String, cost, test: Test| {
+            group.add_typed(&name, cost, typed, move |typed, report| {
+                test(&mut Products::new(typed, form, None, report));
+            });
+        };
+        for (name, test) in EVERY_KERNEL.into_iter().chain(CHOSEN_KERNEL) {
+            add(format!("{family}::{name}"), Cost::Light, test);
+        }
+        if form.is_sparse() {
+            add(format!("{family}::sources"), Cost::Light, calls::sources);
+        }
+        for (name, test, cost, _) in LARGE.iter().filter(|test| test.3.contains(&typed.dtype)) {
+            add(format!("large::{name}::{family}"), *cost, *test);
+        }
+    }
+}
+
+/// Runs one kernel on every call that it accepts, in every type and form.
+fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
+    let name = report.name().to_owned();
+    let run = |typed: &Typed<dyn Subject>, form| {
+        let mut report = Report::new(name.clone());
+        for (_, test) in EVERY_KERNEL {
+            fastrand::seed(0);
+            test(&mut Products::new(typed, form, Some(kernel), &mut report));
+            if report.checks() == 0 {
+                break;
+            }
+        }
+        report
+    };
+    std::thread::scope(|scope| {
+        let threads = subjects
+            .each_ref()
+            .map(|typed| FORMS.map(|(_, form)| scope.spawn(move || run(typed, form))));
+        for thread in threads.into_iter().flatten() {
+            report.absorb(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+    });
+}
+
+/// Checks products of one type and form on one device.
+pub struct Products<'a> {
+    subject: &'a dyn Subject,
+    dtype: DType,
+    form: Form,
+    kernel: Option<&'static str>,
+    report: &'a mut Report,
+}
+
+impl<'a> Products<'a> {
+    fn new(
+        typed: &'a Typed<dyn Subject>,
+        form: Form,
+        kernel: Option<&'static str>,
+        report: &'a mut Report,
+    ) -> Self {
+        Self { subject: &*typed.subject, dtype: typed.dtype, form, kernel, report }
+    }
+
+    fn call(&self, case: &Case) -> Call {
+        case.call(self.dtype, self.form, self.kernel)
+    }
+
+    /// Runs `case` and compares each element. Only dense weights have batches.
+    fn check(&mut self, case: Case) {
+        if self.form != Form::Dense && case.weights.shape.len() > 2 {
+            return;
+        }
+        let Self { subject, dtype, form, .. } = *self;
+        let mut call = self.call(&case);
+        let verdict = match subject.matmul(&call) {
+            Err(Error::Unsupported(_)) if self.kernel.is_some() => return,
+            Err(error) => Err(error.to_string()),
+            Ok(actual) => {
+                let (period, block) = case.expected(dtype, form);
+                compare(actual, &case.out.shape, &period, Wanted::Near(&block))
+            }
+        };
+        self.report.record(verdict, || {
+            call.out.get_or_insert_with(|| case.out.store(case.output_type(dtype)));
+            // `explain` takes no C from the output, so it refuses a beta that has no other.
+            call.beta = call.beta.filter(|_| call.c.is_some());
+            let kernel = subject.explain(&call).unwrap_or_else(|_| "an unknown kernel".into());
+            format!("{dtype} {form:?} on {kernel}\n    {case}")
+        });
+    }
+}

@@ -1,0 +1,221 @@
+//! Opens devices, names the tests and runs them.
+
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::time::Duration;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use sparsefuse_core::ops::{Sparse24Ops, SpgemmOps};
+use sparsefuse_core::{Backend, DType, Device, Error, Result};
+
+use crate::report::Report;
+use crate::{matmul, memory, prune, spgemm};
+
+const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
+const BACKENDS: [&str; 4] = ["cpu", "cuda", "wgpu", "any"];
+const SLOW: Duration = Duration::from_secs(20);
+
+/// When a test runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cost {
+    Light,
+    /// Only with `--ignored`.
+    Heavy,
+    /// Only with `--ignored`, and one at a time: it takes gigabytes.
+    Huge,
+}
+
+/// The tests of every backend that is built in.
+pub struct Suite {
+    arguments: Arguments,
+    /// The backends that must run and have not been opened.
+    required: Vec<String>,
+    trials: Vec<Trial>,
+    /// Devices that failed to open. They fail the run whatever the filter.
+    errors: Vec<String>,
+}
+
+impl Suite {
+    /// Reads libtest's arguments and `SPARSEFUSE_REQUIRE`.
+    pub fn from_args() -> Self {
+        let names = std::env::var(REQUIRE).unwrap_or_default();
+        let required = names.split(',').map(str::trim).filter(|name| !name.is_empty());
+        let required = required.map(String::from).collect();
+        Self { arguments: Arguments::from_args(), required, trials: Vec::new(), errors: Vec::new() }
+    }
+
+    /// Opens a backend's device, unless the filter starts with another backend's name.
+    ///
+    /// A missing device becomes a skipped test, or fails the run if it is required.
+    pub fn open<D: Device>(
+        &mut self,
+        name: &'static str,
+        open: impl FnOnce() -> Result<D>,
+    ) -> Option<Tests<'_, D>> {
+        let required = self.required.extract_if(.., |required| required == name).count() > 0;
+        let chosen = self.arguments.filter.as_ref().and_then(|filter| filter.split_once("::"));
+        if chosen.is_some_and(|(chosen, _)| chosen != name && BACKENDS.contains(&chosen)) {
+            return None;
+        }
+        match open() {
+            Ok(device) => {
+                if !self.arguments.list {
+                    eprintln!("{name}: {}", device.name());
+                }
+                let group = Group { backend: name, required, trials: &mut self.trials };
+                Some(Tests { group, device })
+            }
+            Err(error @ Error::NoDevice(_)) if !required => {
+                let skip = move || Ok(Completion::ignored_with(error));
+                self.trials.push(Trial::ignorable_test(format!("{name}::device"), skip));
+                None
+            }
+            Err(error) => {
+                self.errors.push(format!("{name}: {error}"));
+                None
+            }
+        }
+    }
+
+    /// Runs the tests that the arguments select.
+    pub fn run(mut self) -> ExitCode {
+        let not_built = |name| format!("{REQUIRE} names {name}, which is not built in");
+        self.errors.extend(self.required.into_iter().map(not_built));
+        let conclusion = libtest_mimic::run(&self.arguments, self.trials);
+        self.errors.iter().for_each(|error| eprintln!("FAILED {error}"));
+        if self.errors.is_empty() { conclusion.exit_code() } else { ExitCode::FAILURE }
+    }
+}
+
+/// Adds the tests of one device.
+pub struct Tests<'a, D> {
+    group: Group<'a>,
+    device: D,
+}
+
+impl<D: Device> Tests<'_, D> {
+    /// Adds every test that a backend must pass.
+    pub fn all(&mut self) -> &mut Self
+    where
+        D: Backend,
+    {
+        self.memory().matmul().spgemm()
+    }
+
+    /// Adds the tests of buffers, tensors and views.
+    pub fn memory(&mut self) -> &mut Self {
+        self.add("memory::copies", memory::copies);
+        self.add("memory::errors", memory::errors)
+    }
+
+    /// Adds the tests of dense, prepacked and 2:4 products, of each kernel, and of pruning.
+    pub fn matmul(&mut self) -> &mut Self
+    where
+        D: Sparse24Ops,
+    {
+        let subjects = matmul::subjects(&self.device);
+        matmul::register(&mut self.group, &subjects, &self.device.gemm_kernels());
+        prune::register(&mut self.group, &subjects);
+        self
+    }
+
+    /// Adds the tests of SpGEMM.
+    pub fn spgemm(&mut self) -> &mut Self
+    where
+        D: SpgemmOps,
+    {
+        spgemm::register(&mut self.group, &spgemm::subjects(&self.device));
+        self
+    }
+
+    /// Adds a test of this backend's own.
+    pub fn add(&mut self, name: &str, test: fn(&D, &mut Report) -> Result<()>) -> &mut Self {
+        let device = self.device.clone();
+        let body = move |report: &mut Report| test(&device, report).map(|()| None);
+        self.group.add(name, Cost::Light, Box::new(body));
+        self
+    }
+}
+
+/// A test. It may give a reason to be skipped.
+type Body = Box<dyn FnOnce(&mut Report) -> Result<Option<String>> + Send>;
+
+/// A device and an element type, behind the trait object `S`.
+pub(crate) struct Typed<S: ?Sized> {
+    pub dtype: DType,
+    pub subject: Box<S>,
+    /// The smallest call that needs the type.
+    probe: fn(&S, DType) -> Result<()>,
+    refusal: OnceLock<Option<String>>,
+}
+
+impl<S: ?Sized> Typed<S> {
+    pub fn new(dtype: DType, subject: Box<S>, probe: fn(&S, DType) -> Result<()>) -> Arc<Self> {
+        Arc::new(Self { dtype, subject, probe, refusal: OnceLock::new() })
+    }
+
+    /// Why the device lacks this type, as some wgpu adapters lack f64.
+    pub fn refusal(&self) -> Option<String> {
+        let probe = || match (self.probe)(&self.subject, self.dtype) {
+            Err(Error::Unsupported(reason)) => Some(reason),
+            _ => None,
+        };
+        self.refusal.get_or_init(probe).clone()
+    }
+}
+
+/// The tests of one backend, with the device's type erased.
+pub(crate) struct Group<'a> {
+    backend: &'static str,
+    required: bool,
+    trials: &'a mut Vec<Trial>,
+}
+
+impl Group<'_> {
+    /// Adds `name::<dtype>`, which is skipped on a device that lacks the type and is not required.
+    pub fn add_typed<S: ?Sized + Send + Sync + 'static>(
+        &mut self,
+        name: &str,
+        cost: Cost,
+        typed: &Arc<Typed<S>>,
+        test: impl FnOnce(&Typed<S>, &mut Report) + Send + 'static,
+    ) {
+        let (name, typed, required) =
+            (format!("{name}::{}", typed.dtype), typed.clone(), self.required);
+        let body = move |report: &mut Report| {
+            let refusal = typed.refusal().filter(|_| !required);
+            if refusal.is_none() {
+                test(&typed, report);
+            }
+            Ok(refusal)
+        };
+        self.add(&name, cost, Box::new(body));
+    }
+
+    pub fn add(&mut self, name: &str, cost: Cost, body: Body) {
+        static GIGABYTES: Mutex<()> = Mutex::new(());
+        let mut report = Report::new(format!("{}::{name}", self.backend));
+        let trial = Trial::ignorable_test(report.name().to_owned(), move || {
+            let _alone = (cost == Cost::Huge)
+                .then(|| GIGABYTES.lock().unwrap_or_else(PoisonError::into_inner));
+            let _running = announce_if_slow(report.name().to_owned());
+            fastrand::seed(0);
+            Ok(match body(&mut report)? {
+                Some(reason) => Completion::ignored_with(reason),
+                None => report.verdict().map(|()| Completion::Completed)?,
+            })
+        });
+        self.trials.push(trial.with_ignored_flag(cost != Cost::Light));
+    }
+}
+
+/// Names a test that may hang, unless the returned value is dropped soon.
+fn announce_if_slow(name: String) -> mpsc::Sender<()> {
+    let (running, finished) = mpsc::channel();
+    std::thread::spawn(move || {
+        if finished.recv_timeout(SLOW) == Err(mpsc::RecvTimeoutError::Timeout) {
+            eprintln!("{name} has been running for {} s", SLOW.as_secs());
+        }
+    });
+    running
+}

@@ -1,0 +1,20 @@
+//! Runs the conformance suite on each backend that a Cargo feature builds in.
+
+use std::process::ExitCode;
+
+use sparsefuse_conformance::Suite;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::from_args();
+    #[cfg(feature = "cpu")]
+    if let Some(mut tests) = suite.open("cpu", || Ok(sparsefuse_backend_cpu::Cpu::new())) {
+        tests.memory().spgemm();
+    }
+
+    #[cfg(feature = "cuda")]
+    if let Some(mut tests) = suite.open("cuda", || sparsefuse_backend_cuda::Cuda::new(0)) {
+        tests.memory();
+    }
+
+    suite.run()
+}
