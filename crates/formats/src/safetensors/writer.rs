@@ -1,5 +1,5 @@
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -38,14 +38,9 @@ impl Writer {
             let header = encode_header(&tensors, metadata)?;
             let (mut pending, mut start) = (HashMap::new(), header.len() as u64);
             for spec in tensors {
-                let bytes = spec.bytes() as u64;
-                if let Some((twin, _)) = pending.insert(spec.name.clone(), (spec, start)) {
-                    return Err(FileError::Format(format!(
-                        "two tensors are named `{}`",
-                        twin.name
-                    )));
-                }
-                start = start.saturating_add(bytes);
+                let end = start.saturating_add(spec.bytes() as u64);
+                pending.insert(spec.name.clone(), (spec, start));
+                start = end;
             }
             let mut file = OutputFile::create(path)?;
             file.write_all(&header)?;
@@ -122,9 +117,10 @@ impl Writer {
 /// The header's length, and then its JSON, padded to a multiple of eight bytes.
 fn encode_header(tensors: &[TensorSpec], metadata: Metadata) -> Result<Vec<u8>> {
     let (mut infos, mut end) = (Vec::new(), 0usize);
+    let mut names = HashSet::from(["__metadata__"]);
     for spec in tensors {
-        if spec.name == "__metadata__" {
-            return Err(FileError::Format("the name `__metadata__` is reserved".into()));
+        if !names.insert(&spec.name) {
+            return Err(FileError::Format(format!("the name `{}` is taken", spec.name)));
         }
         let data_offsets = (end, end.saturating_add(spec.bytes()));
         let info = TensorInfo { dtype: spec.stored_type, shape: spec.shape.clone(), data_offsets };
