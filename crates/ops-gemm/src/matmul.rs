@@ -113,7 +113,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
         let mut kernel = String::from("none");
         let shape = self.terms.check(Earlier::Nothing)?;
         self.terms.describe(&shape, out.into(), self.output, Earlier::Nothing, |call| {
-            kernel = self.terms.device.choose_gemm(&call)?;
+            kernel = self.terms.device.choose_gemm(call)?;
             Ok(())
         })?;
         Ok(kernel)

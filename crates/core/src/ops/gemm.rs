@@ -20,7 +20,7 @@ pub trait GemmOps: Device {
 
     /// The kernel that [`launch_gemm`](Self::launch_gemm) would run: its name, then any
     /// parameters after a space.
-    fn choose_gemm<T: Element>(&self, call: &Gemm<'_, T, Self>) -> Result<String>;
+    fn choose_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<String>;
 
     /// Queues the product.
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()>;
