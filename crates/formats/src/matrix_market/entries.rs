@@ -1,5 +1,7 @@
 //! Parses a piece of the file's body. Pieces hold whole lines and are parsed independently.
 
+use std::fmt::Display;
+
 use super::header::{Field, Form, Header, Symmetry};
 use super::text::{quoted, split_after_line};
 use crate::error::reserve;
@@ -51,7 +53,7 @@ fn ends_word(rest: &[u8]) -> bool {
     matches!(rest.first(), None | Some(b' ' | b'\t' | b'\n' | b'\r' | b'%'))
 }
 
-impl Scanner<'_> {
+impl<'a> Scanner<'a> {
     #[inline]
     fn entry(&mut self, header: &Header) -> Result<Entry, String> {
         let [rows, columns] = header.shape;
@@ -90,24 +92,36 @@ impl Scanner<'_> {
         true
     }
 
-    #[inline]
-    fn index(&mut self, axis: &str, extent: u32) -> Result<u32, String> {
-        self.skip_blanks();
-        let (mut rest, mut index) = (self.0.strip_prefix(b"+").unwrap_or(self.0), 0u64);
-        while let [digit @ b'0'..=b'9', tail @ ..] = rest
-            && index <= extent.into()
-        {
-            (index, rest) = (10 * index + u64::from(digit - b'0'), tail);
+    /// The next word and what follows it, if it is a whole number that `f64` is sure to hold.
+    #[inline(always)]
+    fn whole_number(&self) -> Option<(u64, &'a [u8])> {
+        let digits = self.0.strip_prefix(b"+").unwrap_or(self.0);
+        let (mut rest, mut number) = (digits, 0u64);
+        while let [digit @ b'0'..=b'9', tail @ ..] = rest {
+            (number, rest) = (number.wrapping_mul(10).wrapping_add((digit - b'0').into()), tail);
         }
-        if !(1..=extent.into()).contains(&index) || !ends_word(rest) {
-            return Err(self.unexpected(&format!("a {axis} from 1 to {extent}")));
-        }
-        self.0 = rest;
-        Ok(index as u32 - 1)
+        let len = digits.len() - rest.len();
+        ((1..=f64::DIGITS as usize).contains(&len) && ends_word(rest)).then_some((number, rest))
     }
 
-    #[inline]
+    #[inline(always)]
+    fn index(&mut self, axis: &str, extent: u32) -> Result<u32, String> {
+        self.skip_blanks();
+        match self.whole_number() {
+            Some((index, rest)) if (1..=extent.into()).contains(&index) => {
+                self.0 = rest;
+                Ok(index as u32 - 1)
+            }
+            _ => Err(self.unexpected(format_args!("a {axis} from 1 to {extent}"))),
+        }
+    }
+
+    #[inline(always)]
     fn real(&mut self) -> Option<f64> {
+        if let Some((number, rest)) = self.whole_number() {
+            self.0 = rest;
+            return Some(number as f64);
+        }
         let (mut value, mut len) = fast_float2::parse_partial(self.0).ok()?;
         if !ends_word(&self.0[len..]) {
             (value, len) = (self.fortran_real(len)?, self.word().len());
@@ -117,6 +131,7 @@ impl Scanner<'_> {
     }
 
     /// A value such as `1.0D+00`, whose exponent's letter is at `letter`.
+    #[cold]
     fn fortran_real(&self, letter: usize) -> Option<f64> {
         let mut word = self.0[letter].eq_ignore_ascii_case(&b'd').then(|| self.word().to_vec())?;
         *word.get_mut(letter)? = b'e';
@@ -138,7 +153,7 @@ impl Scanner<'_> {
     }
 
     #[cold]
-    fn unexpected(&self, expected: &str) -> String {
+    fn unexpected(&self, expected: impl Display) -> String {
         format!("found {}, expected {expected}", quoted(self.word()))
     }
 }

@@ -28,7 +28,8 @@ pub fn read<T: Element>(path: impl AsRef<Path>) -> Result<CsrMatrix<T>> {
     naming(path.as_ref(), || {
         let mut file = File::open(&path)?;
         let metadata = file.metadata()?;
-        let (header, pieces) = read_entries(&mut file, metadata.is_file().then(|| metadata.len()))?;
+        let (header, pieces) =
+            read_entries(&mut file, metadata.is_file().then_some(metadata.len()))?;
         assemble(&header, pieces)
     })
 }
