@@ -1,8 +1,8 @@
-use sparsefuse_core::{Activation, Backend, Element, Result, Shape, Tensor, Weights};
-use sparsefuse_ops_gemm::reference::{Expected, Product};
-use sparsefuse_ops_gemm::{MatmulExt, Prepacked};
-use sparsefuse_ops_sparse::reference::{decompress24, prune24};
-use sparsefuse_ops_sparse::{Sparse24, Sparse24Ext};
+use sparsefuse::reference::{Product, decompress24, prune24};
+use sparsefuse::{
+    Activation, Backend, Element, MatmulExt, Prepacked, Result, Shape, Sparse24, Sparse24Ext,
+    Tensor, Weights,
+};
 
 use super::{Method, NormalMatrix, sampled, wrong_result};
 
@@ -186,12 +186,13 @@ impl MatmulCase<'_> {
             let reference = Product {
                 bias: bias.as_deref(),
                 activation: self.activation,
+                gating: gated_weights.as_deref(),
                 residual: residual.as_deref(),
                 ..Product::new(T::DTYPE, [1, columns.len(), k], &x, &weights)
             };
-            let reference = gate(reference, gated_weights.as_deref());
             let actual = at_columns(&out.device().read(out.memory(), row * n..(row + 1) * n)?);
-            for ((column, actual), expected) in columns.iter().zip(actual).zip(reference) {
+            for ((column, actual), expected) in columns.iter().zip(actual).zip(reference.elements())
+            {
                 if !expected.accepts(actual) {
                     let value = expected.value;
                     return Err(wrong_result(format_args!(
@@ -203,18 +204,4 @@ impl MatmulCase<'_> {
         }
         Ok(max_error)
     }
-}
-
-fn gate(product: Product<'_>, weights: Option<&[f64]>) -> Vec<Expected> {
-    let Some(weights) = weights else { return product.elements() };
-    let left = Product { residual: None, ..product }.elements();
-    let right = Product::new(product.dtype, product.extents, product.a, weights).elements();
-    let roundoff = sparsefuse_core::accuracy::accumulator_roundoff(product.dtype);
-    (left.iter().zip(right).enumerate())
-        .map(|(at, (left, right))| {
-            let value = left.value * right.value + product.residual.map_or(0.0, |r| r[at]);
-            let error = left.tolerance * right.value.abs() + right.tolerance * left.value.abs();
-            Expected::new(value, error + roundoff * value.abs())
-        })
-        .collect()
 }

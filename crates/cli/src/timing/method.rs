@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use sparsefuse_core::{Device, Result};
+use sparsefuse::{Device, Result};
 
 /// A sample this long hides the cost of starting it and of waiting for it.
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(3);

@@ -3,7 +3,7 @@
 //!
 //! ```no_run
 //! use sparsefuse_cli::timing::{MatmulCase, Method, WeightForm};
-//! # fn run(device: &impl sparsefuse_core::Backend) -> sparsefuse_core::Result<()> {
+//! # fn run(device: &impl sparsefuse::Backend) -> sparsefuse::Result<()> {
 //! let case = MatmulCase { weights: WeightForm::Sparse24, ..MatmulCase::new(16, 14336, 4096) };
 //! let timed = case.time::<f32, _>(device, Method::default())?;
 //! println!("{}: {:.1} µs", timed.kernel, timed.median_us);
@@ -22,7 +22,7 @@ pub use normal::NormalMatrix;
 pub use prune::{PruneTiming, time_prune};
 pub use spgemm::{SpgemmTiming, time_spgemm};
 
-use sparsefuse_core::Error;
+use sparsefuse::Error;
 
 /// How many rows, and how many columns, a check samples.
 const SAMPLED: usize = 16;

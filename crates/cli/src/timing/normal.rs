@@ -1,7 +1,7 @@
 use std::f64::consts::TAU;
 
 use rayon::prelude::*;
-use sparsefuse_core::{Device, Element, Error, Result, Shape, Tensor, f16};
+use sparsefuse::{Device, Element, Error, Result, Shape, Tensor, f16};
 
 /// A seeded matrix of normal values, none of them zero or subnormal.
 ///

@@ -1,6 +1,5 @@
-use sparsefuse_core::{Backend, Element, Result, Shape};
-use sparsefuse_ops_sparse::Sparse24Ext;
-use sparsefuse_ops_sparse::reference::{decompress24, prune24};
+use sparsefuse::reference::{decompress24, prune24};
+use sparsefuse::{Backend, Element, Result, Shape, Sparse24Ext};
 
 use super::{Method, NormalMatrix, sampled, wrong_result};
 

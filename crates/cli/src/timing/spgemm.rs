@@ -1,6 +1,5 @@
-use sparsefuse_core::{Backend, Element, Result};
-use sparsefuse_ops_sparse::reference::spgemm_row;
-use sparsefuse_ops_sparse::{CsrMatrix, SpgemmExt};
+use sparsefuse::reference::spgemm_row;
+use sparsefuse::{Backend, CsrMatrix, Element, Result, SpgemmExt};
 
 use super::{Method, sampled, wrong_result};
 

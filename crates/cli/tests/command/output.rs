@@ -1,0 +1,77 @@
+//! Whatever goes wrong, no file is lost or left half written.
+
+#![cfg(target_os = "linux")]
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use crate::Folder;
+
+/// `column.mtx` times its transpose is 40,000 entries, more than a pipe holds.
+fn with_earlier_output() -> Folder {
+    let folder = Folder::new();
+    let entries: String = (1..=200).map(|row| format!("{row} 1 1\n")).collect();
+    folder.matrix("column.mtx", &format!("200 1 200\n{entries}"));
+    fs::write(folder.path("c.mtx"), "earlier").unwrap();
+    folder
+}
+
+#[test]
+fn an_input_is_never_replaced() {
+    let folder = with_earlier_output();
+    let input = folder.text("column.mtx");
+    std::os::unix::fs::symlink("column.mtx", folder.path("link.mtx")).unwrap();
+    for output in ["column.mtx", "./column.mtx", "link.mtx"] {
+        folder.assert_refuses(&format!("spgemm column.mtx --transpose-b -o {output}"), "an input");
+        folder.assert_refuses(&format!("prune column.mtx -o {output}"), "an input");
+    }
+    assert_eq!(folder.text("column.mtx"), input);
+}
+
+#[test]
+fn a_failed_write_keeps_the_earlier_file() {
+    let folder = with_earlier_output();
+    let product = folder.command("spgemm column.mtx --transpose-b -o c.mtx");
+    // A limit on file size fails a write part of the way through, as a full disk does.
+    let mut limited = Command::new("sh");
+    limited.current_dir(&folder.0).args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$0\" \"$@\""]);
+    limited.arg(product.get_program()).args(product.get_args());
+    folder.assert_fails(limited, "c.mtx: File too large");
+    assert_eq!(folder.text("c.mtx"), "earlier");
+}
+
+#[test]
+fn a_killed_run_leaves_no_trace() {
+    let folder = with_earlier_output();
+    let before = folder.names();
+    let mut child =
+        folder.command("spgemm /dev/stdin -o c.mtx").stdin(Stdio::piped()).spawn().unwrap();
+    // More than the pipe holds: once this is through, the output is open and reading has begun.
+    child.stdin.as_mut().unwrap().write_all(&[b'\n'; 1 << 18]).unwrap();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!((folder.names(), folder.text("c.mtx")), (before, "earlier".into()));
+}
+
+#[test]
+fn a_closed_pipe_fails_only_a_product_that_is_sent_into_it() {
+    let folder = with_earlier_output();
+    let into_closed_pipe = |output: &str| {
+        let mut command = folder.command(&format!("spgemm column.mtx --transpose-b -o {output}"));
+        command.stdout(std::io::pipe().unwrap().1);
+        command
+    };
+    assert!(into_closed_pipe("c.mtx").status().unwrap().success());
+    assert_eq!(folder.text("c.mtx").lines().count(), 40_002);
+    folder.assert_fails(into_closed_pipe("/dev/stdout"), "Broken pipe");
+}
+
+#[test]
+fn links_and_standard_output_are_written_through() {
+    let folder = with_earlier_output();
+    std::os::unix::fs::symlink("c.mtx", folder.path("link.mtx")).unwrap();
+    folder.run("spgemm column.mtx --transpose-b -o link.mtx");
+    assert!(folder.path("link.mtx").is_symlink());
+    assert_eq!(folder.run("spgemm column.mtx --transpose-b -o /dev/stdout"), folder.text("c.mtx"));
+}

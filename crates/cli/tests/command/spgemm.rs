@@ -1,0 +1,51 @@
+use sparsefuse::formats::matrix_market;
+
+use crate::Folder;
+
+/// `a` is [[1, -1], [0, 0.1]], `b` is [[1, 0, 2], [1, 3, 0]].
+fn with_operands() -> Folder {
+    let folder = Folder::new();
+    folder.matrix("a.mtx", "2 2 3\n1 1 1\n1 2 -1\n2 2 0.1\n");
+    folder.matrix("b.mtx", "2 3 4\n1 1 1\n1 3 2\n2 1 1\n2 2 3\n");
+    folder
+}
+
+#[test]
+fn products_are_written_sorted_with_round_trip_digits() {
+    let folder = with_operands();
+    let a_times_b = "2 3 5\n1 1 0\n1 2 -3\n1 3 2\n2 1 0.1\n2 2 0.30000000000000004\n";
+    for (args, expected) in [
+        ("a.mtx", "2 2 3\n1 1 1\n1 2 -1.1\n2 2 0.010000000000000002\n"),
+        ("a.mtx b.mtx", a_times_b),
+        ("a.mtx b.mtx --algorithm esc", a_times_b),
+        ("a.mtx b.mtx --algorithm hash", a_times_b),
+        ("a.mtx b.mtx --drop-tolerance 2", "2 3 2\n1 2 -3\n1 3 2\n"),
+        ("b.mtx --transpose-b", "2 2 4\n1 1 5\n1 2 1\n2 1 1\n2 2 10\n"),
+        ("a.mtx --dtype bf16 --drop-tolerance 0.5", "2 2 2\n1 1 1\n1 2 -1.1015625\n"),
+    ] {
+        folder.run(&format!("spgemm {args} -o c.mtx"));
+        let banner = "%%MatrixMarket matrix coordinate real general";
+        assert_eq!(folder.text("c.mtx"), format!("{banner}\n{expected}"), "{args}");
+    }
+}
+
+#[test]
+fn gzip_is_written_and_read() {
+    let folder = with_operands();
+    assert!(folder.run("spgemm b.mtx --transpose-b -o c.mtx.gz").contains("2 × 2, 4 entries"));
+    assert!(std::fs::read(folder.path("c.mtx.gz")).unwrap().starts_with(b"\x1F\x8B"));
+    folder.run("spgemm c.mtx.gz -o d.mtx");
+    let square = matrix_market::read::<f64>(folder.path("d.mtx")).unwrap();
+    assert_eq!(square.values(), [26.0, 15.0, 15.0, 101.0]);
+}
+
+#[test]
+fn bad_input_is_named() {
+    let folder = with_operands();
+    folder.matrix("bad.mtx", "2 2 1\n0 1 1\n");
+    folder.assert_refuses("spgemm a.mtx bad.mtx -o c.mtx", "bad.mtx: line 3");
+    folder.assert_refuses("spgemm missing.mtx -o c.mtx", "missing.mtx: ");
+    folder.assert_refuses("spgemm a.mtx -o missing/c.mtx", "missing/c.mtx: ");
+    folder.assert_refuses("spgemm b.mtx -o c.mtx", "2 × 3 by 2 × 3; --transpose-b would fit");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --drop-tolerance -1", "expected 0 or more");
+}
