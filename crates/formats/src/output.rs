@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use atomic_write_file::AtomicWriteFile;
 
@@ -35,6 +35,9 @@ impl OutputFile {
                     Sink::Stream(File::options().append(true).open(path)?)
                 }
                 Ok(_) => Sink::Replacement(AtomicWriteFile::open(path.canonicalize()?)?),
+                Err(error) if path.to_string_lossy().ends_with(is_separator) => {
+                    return Err(error.into());
+                }
                 Err(_) => Sink::Replacement(AtomicWriteFile::open(path)?),
             };
             Ok(Self { path: path.to_owned(), sink })

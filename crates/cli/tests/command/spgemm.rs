@@ -46,6 +46,7 @@ fn bad_input_is_named() {
     folder.assert_refuses("spgemm a.mtx bad.mtx -o c.mtx", "bad.mtx: line 3");
     folder.assert_refuses("spgemm missing.mtx -o c.mtx", "missing.mtx: ");
     folder.assert_refuses("spgemm a.mtx -o missing/c.mtx", "missing/c.mtx: ");
+    folder.assert_refuses("spgemm a.mtx -o missing/", "missing/: ");
     folder.assert_refuses("spgemm b.mtx -o c.mtx", "2 × 3 by 2 × 3; --transpose-b would fit");
     folder.assert_refuses("spgemm a.mtx -o c.mtx --drop-tolerance -1", "expected 0 or more");
 }
