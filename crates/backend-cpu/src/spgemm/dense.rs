@@ -60,7 +60,7 @@ impl<M: Arithmetic> Dense<M> {
     }
 
     /// Computes `row` and returns its length.
-    #[inline(always)]
+    #[inline(never)]
     pub fn accumulate(&mut self, simd: Simd, row: &Row<M>, sink: Sink<M::Sum>) -> usize {
         let blocks = row.span.len().div_ceil(BLOCK);
         let marked = if row.products >= PRODUCTS_PER_UNMARKED_BLOCK * blocks {
@@ -84,7 +84,7 @@ impl<M: Arithmetic> Dense<M> {
     }
 
     /// Computes a row whose columns are known to be `columns`, which needs no marks.
-    #[inline(always)]
+    #[inline(never)]
     pub fn accumulate_known(&mut self, row: &Row<M>, columns: &[u32], out: &mut [M::Sum]) {
         self.scatter::<0>(row);
         let (sums, start) = (&mut self.sums[..], row.span.start);

@@ -1,8 +1,9 @@
 //! Expand, sort, compress: list a row's products, sort them by column, and sum equal columns.
 //!
 //! What is sorted is a key, the column above the product's place in the list, so the order among
-//! equal columns is A's. Short lists sort in vector registers, and long ones by radix. A row that
-//! overflows the list is compressed in between, and goes on from its partial sums.
+//! equal columns is A's. Short rows sort in vector registers, many at a time, so that each of the three
+//! steps is one long loop. Long rows sort by radix. A row that overflows the list is compressed in
+//! between, and goes on from its partial sums.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
 use super::operands::{Row, SLACK, Sink};
-use super::simd::{MAX_SHORT_SORT, Simd};
+use super::simd::{MAX_SHORT_SORT, ShortRows, Simd, Sorted};
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Rows of B are copied in whole steps of this many entries, so most take no branch.
@@ -24,20 +25,19 @@ pub(super) struct List<M: Arithmetic> {
     pub columns: CpuBuffer<u32>,
     pub sums: CpuBuffer<M::Sum>,
     keys: CpuBuffer<u64>,
-    short_keys: [u32; MAX_SHORT_SORT],
 }
 
 impl<M: Arithmetic> Default for List<M> {
     fn default() -> Self {
         let (columns, sums, keys) = Default::default();
-        Self { columns, sums, keys, short_keys: [0; _] }
+        Self { columns, sums, keys }
     }
 }
 
 impl<M: Arithmetic> List<M> {
     #[inline(always)]
     fn capacity(&self) -> usize {
-        self.keys.len() / 2
+        (self.keys.len() / 2).saturating_sub(SLACK)
     }
 
     /// Makes room for `len` entries, and for no more than `limit` unless `len` is.
@@ -54,17 +54,36 @@ impl<M: Arithmetic> List<M> {
         *self = Self::default();
         self.columns = CpuBuffer::unspecified(pool, len + MAX_SHORT_SORT)?;
         self.sums = CpuBuffer::unspecified(pool, len + SLACK)?;
-        self.keys = CpuBuffer::unspecified(pool, 2 * len)?;
+        self.keys = CpuBuffer::unspecified(pool, 2 * (len + SLACK))?;
         Ok(())
     }
 
     /// Computes `row` and returns its length. The list holds all of its products, or else twice its
     /// entries.
-    #[inline(always)]
     pub fn accumulate(&mut self, simd: Simd, row: &Row<M>, sink: Sink<M::Sum>) -> usize {
         if row.products > self.capacity() {
             return self.accumulate_in_batches(simd, row, sink);
         }
+        self.expand(row);
+        self.sort_and_compress(simd, row.products, &row.span, sink)
+    }
+
+    /// Computes consecutive short rows, given as one row with all of their terms, and returns their
+    /// number of entries. `lengths` has each one's products, and gets where its entries end.
+    pub fn accumulate_short(
+        &mut self,
+        simd: Simd,
+        rows: &Row<M>,
+        lengths: &mut [u32],
+        sink: Sink<M::Sum>,
+    ) -> usize {
+        self.expand(rows);
+        self.sort_short_and_compress(simd, rows.products, lengths, rows.span.start, sink)
+    }
+
+    #[inline(never)]
+    fn expand(&mut self, row: &Row<M>) {
+        assert!(row.products <= self.capacity());
         let (b_columns, b_values) = (row.operands.b.columns, row.operands.b_values);
         let (columns, sums) = (self.columns.as_mut_ptr(), self.sums.as_mut_ptr());
         let mut len = 0;
@@ -101,7 +120,6 @@ impl<M: Arithmetic> List<M> {
                 len += count;
             },
         );
-        self.sort_and_compress(simd, len, &row.span, sink)
     }
 
     #[inline(never)]
@@ -123,7 +141,6 @@ impl<M: Arithmetic> List<M> {
     }
 
     /// Writes the first `len` entries in order, with equal columns summed, and returns how many are left.
-    #[inline(always)]
     pub fn sort_and_compress(
         &mut self,
         simd: Simd,
@@ -131,50 +148,46 @@ impl<M: Arithmetic> List<M> {
         span: &Range<u32>,
         sink: Sink<M::Sum>,
     ) -> usize {
-        let Some(place_bits) = simd.short_sort_place_bits(len, span.len()) else {
-            return self.sort_long_and_compress(len, span, sink);
-        };
-        simd.sort_short(&self.columns, len, span.start, place_bits, &mut self.short_keys);
-        let places = (1 << place_bits) - 1;
-        let keys = self.short_keys[..len].iter().map(|key| (key >> place_bits, key & places));
-        compress::<M>(keys, &self.sums, span.start, sink)
-    }
-
-    #[inline(never)]
-    fn sort_long_and_compress(
-        &mut self,
-        len: usize,
-        span: &Range<u32>,
-        sink: Sink<M::Sum>,
-    ) -> usize {
+        if simd.sorts_short(len, span.len()) {
+            return self.sort_short_and_compress(simd, len, &mut [len as u32], span.start, sink);
+        }
         let (keys, spare) = self.keys[..2 * len].split_at_mut(len);
         for (place, (key, column)) in (0..).zip(keys.iter_mut().zip(&self.columns[..len])) {
             *key = u64::from(column - span.start) << 32 | place;
         }
+        let (products, mut entries) = (&self.sums[..len], 0);
         let keys = sort_long(keys, spare, span.len().next_power_of_two().ilog2());
-        let keys = keys.iter().map(|&key| ((key >> 32) as u32, key as u32));
-        compress::<M>(keys, &self.sums, span.start, sink)
+        for run in keys.chunk_by(|left, right| left >> 32 == right >> 32) {
+            let run_products = run.iter().map(|&key| products[key as u32 as usize]);
+            sink.sums[entries] = run_products.fold(M::EMPTY, M::add);
+            sink.columns[entries] = span.start + (run[0] >> 32) as u32;
+            entries += 1;
+        }
+        entries
     }
-}
 
-/// Sums runs of equal columns, with no branch on where they end.
-#[inline(always)]
-fn compress<M: Arithmetic>(
-    sorted: impl Iterator<Item = (u32, u32)>,
-    products: &[M::Sum],
-    first_column: u32,
-    sink: Sink<M::Sum>,
-) -> usize {
-    let (mut len, mut previous) = (0, u32::MAX);
-    sink.sums[0] = M::EMPTY;
-    for (column, place) in sorted {
-        len += usize::from(column != previous);
-        previous = column;
-        sink.sums[len] = M::EMPTY;
-        sink.sums[len - 1] = M::add(sink.sums[len - 1], products[place as usize]);
-        sink.columns[len - 1] = first_column + column;
+    #[inline(never)]
+    fn sort_short_and_compress(
+        &mut self,
+        simd: Simd,
+        len: usize,
+        lengths: &mut [u32],
+        first_column: u32,
+        sink: Sink<M::Sum>,
+    ) -> usize {
+        let (firsts, repeats) = bytemuck::cast_slice_mut(&mut self.keys).split_at_mut(len + SLACK);
+        let rows = ShortRows { columns: &self.columns, lengths, first_column };
+        let entries = simd.sort_short(rows, Sorted { columns: sink.columns, firsts, repeats });
+        let (products, sums) = (&self.sums[..len], &mut sink.sums[..entries]);
+        for (sum, &place) in sums.iter_mut().zip(&*firsts) {
+            *sum = products[place as usize];
+        }
+        for (earlier, &repeat) in repeats[..len - entries].iter().enumerate() {
+            let sum = &mut sums[(repeat >> 16) as usize - earlier - 1];
+            *sum = M::add(*sum, products[repeat as u16 as usize]);
+        }
+        entries
     }
-    len
 }
 
 /// Sorts keys whose low halves already rise, and whose high halves have `column_bits` bits.

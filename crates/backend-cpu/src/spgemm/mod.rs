@@ -1,13 +1,16 @@
 //! CSR × CSR, row by row.
 //!
 //! `plan` counts products and cuts tasks, a `worker` sends each row to the `dense`, `esc` or `hash`
-//! accumulator, and `assemble` joins the tasks in order. This file sizes the result beforehand.
+//! accumulator that `choice` picks, and `assemble` joins the tasks in order. This file sizes the
+//! result beforehand.
 
 mod arithmetic;
 mod assemble;
+mod choice;
 mod dense;
 mod esc;
 mod hash;
+mod kinship;
 mod operands;
 mod plan;
 mod simd;

@@ -71,12 +71,12 @@ pub(super) struct Operands<'a, M: Arithmetic> {
     pub b_values: &'a [M::Value],
 }
 
-/// A row of the product, or the part of one that lies in a range of columns.
+/// A row of the product, the part of one that lies in a range of columns, or a batch of short ones.
 pub(super) struct Row<'a, M: Arithmetic> {
     pub operands: &'a Operands<'a, M>,
     /// The row's entries in A.
     pub terms: Range<usize>,
-    /// How many products it sums. Exact below [`Work::MAX_PRODUCTS`](super::plan::Work).
+    /// How many products it sums. Exact unless that is more than a task holds.
     pub products: usize,
     /// Holds the column of every product.
     pub span: Range<u32>,
@@ -88,6 +88,8 @@ pub(super) struct Row<'a, M: Arithmetic> {
 
 /// Rows of B are requested this many terms ahead, and their offsets twice as far.
 const PREFETCH_TERMS: usize = 12;
+/// The hardware prefetches the rest of a longer row.
+const PREFETCH_ENTRIES: usize = 24;
 
 impl<M: Arithmetic> Row<'_, M> {
     /// No more entries than this come out.
@@ -107,11 +109,13 @@ impl<M: Arithmetic> Row<'_, M> {
         for (term, (&row, &scale)) in (self.terms.start..).zip(terms) {
             if prefetches && let Some(&far) = a.columns.get(term + 2 * PREFETCH_TERMS) {
                 prefetch(b.offsets, far as usize);
-                let near = offset(a.columns[term + PREFETCH_TERMS] as usize);
-                prefetch(b.columns, near);
-                prefetch(b.columns, near + 7);
-                prefetch(b_values, near);
-                prefetch(b_values, near + 7);
+                let near = a.columns[term + PREFETCH_TERMS] as usize;
+                let first = offset(near);
+                let last = offset(near + 1).min(first + PREFETCH_ENTRIES).saturating_sub(1);
+                [first, last].into_iter().for_each(|entry| prefetch(b.columns, entry));
+                [first, (first + last) / 2, last]
+                    .into_iter()
+                    .for_each(|entry| prefetch(b_values, entry));
             }
             let row = row as usize;
             let entries = match clipped {

@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use sparsefuse_core::{Error, Result};
 use sparsefuse_ops_sparse::schedule::row_chunks;
 
+use super::kinship::{Kinship, Relatives};
 use super::operands::Structure;
 use crate::buffer::{CpuBuffer, Pool};
 
@@ -32,31 +33,6 @@ const BYTES_PER_TASK_ENTRY: usize = 192;
 /// For each column of the dense window: a sum and a mark.
 const BYTES_PER_WINDOW_COLUMN: usize = 32;
 
-/// How a row's pattern follows from that of the row above it, as on grids and in meshes with several
-/// unknowns at a node.
-#[derive(Clone, Copy, PartialEq)]
-enum Kinship {
-    Unrelated,
-    Same,
-    Shifted,
-}
-
-fn kinship(matrix: &Structure, row: usize) -> Kinship {
-    let Some(above) = row.checked_sub(1) else { return Kinship::Unrelated };
-    let (above, below) = (matrix.row(above), matrix.row(row));
-    let (Some(first_above), Some(first)) = (above.first(), below.first()) else {
-        return Kinship::Unrelated;
-    };
-    let shift = first.wrapping_sub(*first_above);
-    let related = (above.len() == below.len()) & (shift <= 1)
-        && above.iter().zip(below).all(|(above, below)| above + shift == *below);
-    match (related, shift) {
-        (false, _) => Kinship::Unrelated,
-        (true, 0) => Kinship::Same,
-        (true, _) => Kinship::Shifted,
-    }
-}
-
 /// A row's number of products, and its kinship in the product.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
@@ -65,8 +41,8 @@ pub(super) struct Work(u32);
 impl Work {
     const MAX_PRODUCTS: usize = (1 << 30) - 1;
 
-    fn new(products: usize, kinship: Kinship) -> Self {
-        Self((products.min(Self::MAX_PRODUCTS) as u32) << 2 | kinship as u32)
+    fn new(products: u64, kinship: Kinship) -> Self {
+        Self((products.min(Self::MAX_PRODUCTS as u64) as u32) << 2 | kinship as u32)
     }
 
     #[inline(always)]
@@ -128,10 +104,10 @@ impl<'a> Plan<'a> {
         });
         let mut blocks: Vec<_> = blocks.collect();
 
-        let shifted = shifted_rows(pool, &a, &b)?;
+        let relatives = Relatives::find(pool, a, b)?;
         let totals = blocks
             .par_iter_mut()
-            .map(|(rows, work)| count_products(&a, &b, &shifted, rows.clone(), work));
+            .map(|(rows, work)| count_products(&a, &b, relatives.as_ref(), rows.clone(), work));
         let products = totals.reduce(|| 0, usize::saturating_add);
 
         let cost = products.saturating_add(ROW_COST * a.rows() + TERM_COST * a.columns.len());
@@ -208,43 +184,36 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Which rows of B are the row above, shifted by one. Empty where A has too few terms to repay that.
-fn shifted_rows(pool: &Arc<Pool>, a: &Structure, b: &Structure) -> Result<CpuBuffer<u8>> {
-    const PROBES: usize = 64;
-    let probes = (0..a.rows()).step_by((a.rows() / PROBES) | 1);
-    let hits = probes.filter(|&row| kinship(a, row) == Kinship::Shifted).count();
-    if hits < PROBES / 8 || a.columns.len() < b.rows() {
-        return Ok(CpuBuffer::default());
-    }
-    let mut shifted = CpuBuffer::unspecified(pool, b.rows())?;
-    let rows = shifted.par_iter_mut().with_min_len(MIN_TERMS_PER_BLOCK / 4).enumerate();
-    rows.for_each(|(row, flag)| *flag = u8::from(kinship(b, row) == Kinship::Shifted));
-    Ok(shifted)
-}
-
+/// Fills in the `work` of `rows`, and returns their number of products.
 fn count_products(
     a: &Structure,
     b: &Structure,
-    shifted: &[u8],
+    relatives: Option<&Relatives>,
     rows: Range<usize>,
     work: &mut [Work],
 ) -> usize {
-    let (mut total, mut above) = (0usize, None);
+    // Running totals over a stretch of terms spare each short row a loop that the CPU would mispredict.
+    const STRETCH: usize = 1024;
+    let terms = &a.columns[..a.offsets[rows.end] as usize];
+    let mut totals = [0u64; STRETCH + 1];
+    let mut stretch = a.offsets[rows.start] as usize..a.offsets[rows.start] as usize;
+    let mut before = 0;
     for (row, work) in rows.zip(work) {
-        let terms = a.row(row);
-        let kinship = match kinship(a, row) {
-            Kinship::Shifted if !terms.iter().all(|&k| shifted.get(k as usize) == Some(&1)) => {
-                Kinship::Unrelated
+        let end = a.offsets[row + 1] as usize;
+        while end > stretch.end {
+            let mut total = totals[stretch.len()];
+            stretch = stretch.end..terms.len().min(stretch.end + STRETCH);
+            for (slot, &term) in totals[1..].iter_mut().zip(&terms[stretch.clone()]) {
+                total += b.entries(term as usize).len() as u64;
+                *slot = total;
             }
-            kinship => kinship,
-        };
-        let products = above
-            .filter(|_| kinship != Kinship::Unrelated)
-            .unwrap_or_else(|| terms.iter().map(|&term| b.entries(term as usize).len()).sum());
-        *work = Work::new(products, kinship);
-        (total, above) = (total.saturating_add(products), Some(products));
+        }
+        let total = totals[end - stretch.start];
+        let kinship = relatives.map_or(Kinship::Unrelated, |relatives| relatives.of_product(row));
+        *work = Work::new(total - before, kinship);
+        before = total;
     }
-    total
+    usize::try_from(before).unwrap_or(usize::MAX)
 }
 
 fn cut(

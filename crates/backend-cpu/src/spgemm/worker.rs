@@ -1,4 +1,4 @@
-//! One thread's part: choose an accumulator for each row of a task, and stage the entries.
+//! One thread's part: send each row of a task to its accumulator, and stage the entries.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,22 +6,18 @@ use std::sync::Arc;
 use sparsefuse_core::{Algorithm, Result};
 
 use super::arithmetic::Arithmetic;
+use super::choice::{Accumulator, Chooser};
 use super::dense::Dense;
 use super::esc::List;
 use super::hash::Table;
 use super::operands::{Operands, Row, SLACK, Sink};
-use super::plan::{Plan, Task};
-use super::simd::{BLOCK, Simd};
+use super::plan::{Plan, Task, Work};
+use super::simd::Simd;
 use crate::buffer::{CpuBuffer, Pool};
 
-/// A window this wide stays in the L2 cache, and is scanned in no time.
-const CACHED_WINDOW: usize = 1 << 17;
-/// Up to this many products, sorting beats even a cached window.
-const ALWAYS_SORTED: usize = 32;
-/// Clearing a window costs about one product for this many columns, once for each worker.
-const WINDOW_COLUMNS_PER_PRODUCT: usize = 8;
-/// Hashing beats sorting everything where this many products fall on each entry.
-const MIN_PRODUCTS_PER_HASHED_ENTRY: usize = 3;
+/// Short rows are sorted in batches that fit the L1 cache.
+const BATCH_PRODUCTS: usize = 768;
+const BATCH_ROWS: usize = 128;
 /// B's rows are prefetched once it has more entries than the L2 cache holds.
 const CACHED_ENTRIES: usize = 64 << 10;
 
@@ -60,32 +56,21 @@ impl<M: Arithmetic> Staging<M> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Accumulator {
-    Copy,
-    Esc,
-    Hash,
-    Dense,
-}
-
 pub(super) struct Worker<'a, M: Arithmetic> {
     job: &'a Job<'a, M>,
     dense: Dense<M>,
     list: List<M>,
     table: Table,
-    /// The widest window that fits the budget and repays its clearing.
-    window: usize,
-    /// Whether the last wide row would have been better hashed. Neighbouring rows tend to be alike.
-    hashing_pays: bool,
+    chooser: Chooser,
+    /// The products of each row of a batch, and then where its entries end.
+    lengths: [u32; BATCH_ROWS],
 }
 
 impl<'a, M: Arithmetic> Worker<'a, M> {
     pub fn new(job: &'a Job<'a, M>) -> Self {
-        let repaid =
-            (job.plan.products / job.plan.workers).saturating_mul(WINDOW_COLUMNS_PER_PRODUCT);
-        let window = job.plan.window.min(repaid).min(job.operands.b.width);
         let (dense, list, table) = Default::default();
-        Self { job, dense, list, table, window, hashing_pays: false }
+        let chooser = Chooser::new(job.simd, job.algorithm, job.plan, job.operands.b.width);
+        Self { job, dense, list, table, chooser, lengths: [0; _] }
     }
 
     /// Stages the entries of `task`. If `ends` is not empty, it gets where each of `task.rows` ends.
@@ -117,71 +102,66 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         let Operands { a, b, .. } = operands;
         let (clipped, prefetch) = (task.piece.is_some(), b.columns.len() > CACHED_ENTRIES);
         let rows = task.rows.start..task.rows.end.max(task.rows.start + 1);
-        let work = &plan.work[rows.clone()];
-        let mut len = 0;
+        let (mut next, mut len) = (rows.start, 0);
         // The entries and the span of the row above, if it went through the dense window.
         let mut above: Option<(Range<usize>, Range<u32>)> = None;
-        for (index, (row, &row_work)) in rows.zip(work).enumerate() {
+        while next < rows.end {
+            let work = &plan.work[next..rows.end];
+            let ends = ends.get_mut(next - rows.start..).unwrap_or_default();
             let (products, span) = match &task.piece {
-                None => (row_work.products(), 0..b.width as u32),
-                Some(piece) => b.measure(a.row(row), piece),
+                None => (work[0].products(), 0..b.width as u32),
+                Some(piece) => b.measure(a.row(next), piece),
             };
-            let terms = a.entries(row);
-            let mut row = Row { operands, terms, products, span, clipped, prefetch };
-            if let (Some(shift), Some((entries, span))) = (row_work.shift(), above.take()) {
-                let (done, known) = columns.split_at_mut(len);
-                let known = &mut known[..entries.len()];
+            let mut row =
+                Row { operands, terms: a.entries(next), products, span, clipped, prefetch };
+            let (done, columns) = columns.split_at_mut(len);
+            let sink = Sink { columns, sums: &mut sums[len..] };
+            if let (Some(shift), Some((entries, span))) = (work[0].shift(), above.take()) {
+                let known = &mut sink.columns[..entries.len()];
                 known.iter_mut().zip(&done[entries]).for_each(|(new, old)| *new = old + shift);
                 row.span = span.start + shift..span.end.saturating_add(shift);
                 row.prefetch = false;
-                self.dense.accumulate_known(&row, known, &mut sums[len..]);
+                self.dense.accumulate_known(&row, known, sink.sums);
                 above = Some((len..len + known.len(), row.span));
                 len += known.len();
+            } else if !clipped && let (count @ 1.., products) = self.gather_batch(work) {
+                (row.terms.end, row.products) = (a.offsets[next + count] as usize, products);
+                self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
+                let lengths = &mut self.lengths[..count];
+                let entries = self.list.accumulate_short(self.job.simd, &row, lengths, sink);
+                ends.iter_mut()
+                    .zip(lengths)
+                    .for_each(|(end, own)| *end = len as u64 + u64::from(*own));
+                self.chooser.observe(products, entries);
+                (next, len) = (next + count, len + entries);
+                continue;
             } else if products > 0 {
-                let repeats = work.get(index + 1).is_some_and(|next| next.shift().is_some());
-                let accumulator = self.choose(&mut row, repeats);
-                let sink = Sink { columns: &mut columns[len..], sums: &mut sums[len..] };
+                let accumulator = self.chooser.choose(&mut row, work);
                 let entries = len..len + self.accumulate_row(accumulator, &row, sink)?;
                 len = entries.end;
                 above = (accumulator == Accumulator::Dense).then_some((entries, row.span));
             }
-            if let Some(end) = ends.get_mut(index) {
+            if let Some(end) = ends.first_mut() {
                 *end = len as u64;
             }
+            next += 1;
         }
         Ok(len)
     }
 
-    /// Picks the cheapest accumulator, and narrows the row's span if the choice depends on it.
-    /// `repeats` says that the next row has the same pattern, which a dense window can reuse.
+    /// Notes the lengths of the short rows that `work` starts with. Returns their number and their sum.
     #[inline(always)]
-    fn choose(&self, row: &mut Row<M>, repeats: bool) -> Accumulator {
-        match self.job.algorithm {
-            Algorithm::Esc => return Accumulator::Esc,
-            Algorithm::Hash => return Accumulator::Hash,
-            Algorithm::Auto if row.terms.len() == 1 => return Accumulator::Copy,
-            Algorithm::Auto => {}
+    fn gather_batch(&mut self, work: &[Work]) -> (usize, usize) {
+        let (mut count, mut total) = (0, 0);
+        while count < work.len().min(BATCH_ROWS) {
+            let products = work[count].products();
+            if total + products > BATCH_PRODUCTS || !self.chooser.batches(&work[count..]) {
+                break;
+            }
+            self.lengths[count] = products as u32;
+            (count, total) = (count + 1, total + products);
         }
-        let products = row.products;
-        let sorts_fast = |width| self.job.simd.short_sort_place_bits(products, width).is_some();
-        if products <= ALWAYS_SORTED && !repeats && sorts_fast(row.span.len()) {
-            return Accumulator::Esc;
-        }
-        let cached = CACHED_WINDOW.min(self.window);
-        if row.span.len() > cached && !row.clipped {
-            let Operands { a, b, .. } = row.operands;
-            row.span = b.span(&a.columns[row.terms.clone()]);
-        }
-        let width = row.span.len();
-        let scans_fast = width <= products * BLOCK * BLOCK;
-        if width <= cached || width <= self.window && scans_fast && (repeats || !sorts_fast(width))
-        {
-            Accumulator::Dense
-        } else if products > self.job.plan.task_entries || self.hashing_pays && !sorts_fast(width) {
-            Accumulator::Hash
-        } else {
-            Accumulator::Esc
-        }
+        (count, total)
     }
 
     #[inline(always)]
@@ -203,7 +183,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                 row.products
             }
             Accumulator::Dense => {
-                self.dense.reserve(pool, row.span.len(), self.window)?;
+                self.dense.reserve(pool, row.span.len(), self.chooser.window)?;
                 self.dense.accumulate(simd, row, sink)
             }
             Accumulator::Esc => {
@@ -215,7 +195,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                 self.table.accumulate(pool, simd, row, &mut self.list, sink)?
             }
         };
-        self.hashing_pays = row.products >= MIN_PRODUCTS_PER_HASHED_ENTRY * len;
+        self.chooser.observe(row.products, len);
         Ok(len)
     }
 }

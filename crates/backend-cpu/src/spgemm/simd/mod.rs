@@ -1,6 +1,8 @@
-//! The two steps that gain from vector instructions: sorting a short list, and turning marks into
+//! The two steps that gain from vector instructions: sorting short rows, and turning marks into
 //! columns. Neither sees a value, so one copy serves every element type.
 
+#[cfg(target_arch = "x86_64")]
+mod bitonic;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -17,7 +19,31 @@ pub(super) enum Blocks<'a> {
     Listed(&'a [u32]),
 }
 
-type ShortColumns = [u32; MAX_SHORT_SORT];
+/// The products of consecutive short rows, listed row after row.
+pub(super) struct ShortRows<'a> {
+    /// Each product's column, then [`MAX_SHORT_SORT`] values of slack. Fewer than 2¹⁶ products.
+    pub columns: &'a [u32],
+    /// Each row's number of products. The sort replaces it with where the row's entries end.
+    pub lengths: &'a mut [u32],
+    /// No column is smaller, and none is too far above it for [`Simd::sorts_short`].
+    pub first_column: u32,
+}
+
+/// How listed products make up entries. Each array has [`SLACK`] more than it needs.
+pub(super) struct Sorted<'a> {
+    /// Each entry's column.
+    pub columns: &'a mut [u32],
+    /// For each entry, the place of its first product in the list.
+    pub firsts: &'a mut [u32],
+    /// For each further product, in sorted order: its rank among all products `<< 16 |` its place.
+    pub repeats: &'a mut [u32],
+}
+
+/// A key is a column above this many bits, which hold the product's place in a row of `len`.
+#[inline(always)]
+fn place_bits(len: usize) -> u32 {
+    (len.saturating_sub(1) | 15).ilog2() + 1
+}
 
 /// Kernels that this CPU can run.
 #[derive(Clone, Copy)]
@@ -25,7 +51,7 @@ pub(super) struct Simd(&'static Kernels);
 
 struct Kernels {
     max_short_sort: usize,
-    sort_short: unsafe fn(&ShortColumns, usize, u32, u32, &mut ShortColumns),
+    sort_short: unsafe fn(ShortRows, Sorted) -> usize,
     take_marks: unsafe fn(&mut [[u8; BLOCK]], Blocks, &mut [u32]) -> usize,
 }
 
@@ -43,26 +69,17 @@ impl Simd {
         Self::supported().next().unwrap_or(Self(&PORTABLE))
     }
 
-    /// The bits that number `len` entries, if so short a list has 32-bit keys over `width` columns.
+    /// Whether a row of `len` products over `width` columns sorts in registers, on 32-bit keys.
     #[inline(always)]
-    pub fn short_sort_place_bits(self, len: usize, width: usize) -> Option<u32> {
-        let bits = (len.saturating_sub(1) | 15).ilog2() + 1;
-        (len <= self.0.max_short_sort && (width as u64) << bits <= 1 << 32).then_some(bits)
+    pub fn sorts_short(self, len: usize, width: usize) -> bool {
+        len <= self.0.max_short_sort && (width as u64) << place_bits(len) <= 1 << 32
     }
 
-    /// Sorts the keys `(columns[place] - first) << place_bits | place` of `len` entries into `keys`.
+    /// Sorts each row by column, equal columns in their listed order. Returns the number of entries.
     #[inline(always)]
-    pub fn sort_short(
-        self,
-        columns: &[u32],
-        len: usize,
-        first: u32,
-        place_bits: u32,
-        keys: &mut ShortColumns,
-    ) {
-        let columns = columns.first_chunk().expect("a list has room for a whole short sort");
+    pub fn sort_short(self, rows: ShortRows, sorted: Sorted) -> usize {
         // SAFETY: a `Simd` is only built from kernels that the CPU supports.
-        unsafe { (self.0.sort_short)(columns, len, first, place_bits, keys) }
+        unsafe { (self.0.sort_short)(rows, sorted) }
     }
 
     /// Lists the places of the marks in `blocks`, clears them, and returns how many there were. A mark
@@ -76,16 +93,7 @@ impl Simd {
 
 static PORTABLE: Kernels = Kernels {
     max_short_sort: 16,
-    sort_short: |columns, len, first, place_bits, keys| {
-        // Each key's rank is a count of smaller ones, which needs no branch and vectorises anywhere.
-        let unsorted: [u32; 16] = std::array::from_fn(|place| match place < len {
-            true => (columns[place] - first) << place_bits | place as u32,
-            false => u32::MAX,
-        });
-        for &key in &unsorted[..len] {
-            keys[unsorted.iter().map(|&other| u32::from(other < key)).sum::<u32>() as usize] = key;
-        }
-    },
+    sort_short: sort_by_ranks,
     take_marks: |marks, blocks, places| {
         scan(marks, blocks, places, |block, first, places| {
             let gather = |word| {
@@ -96,6 +104,31 @@ static PORTABLE: Kernels = Kernels {
         })
     },
 };
+
+/// A product's rank is a count of smaller keys, which needs no branch and vectorises anywhere.
+fn sort_by_ranks(rows: ShortRows, sorted: Sorted) -> usize {
+    let (mut listed, mut entries) = (0, 0);
+    for length in rows.lengths {
+        let (columns, len) = (&rows.columns[listed..listed + 16], *length as usize);
+        let keys: [u32; 16] = std::array::from_fn(|place| {
+            let padding = if place < len { 0 } else { u32::MAX };
+            columns[place].wrapping_sub(rows.first_column) << 4 | place as u32 | padding
+        });
+        let mut by_rank = [0; 16];
+        for (place, &key) in keys[..len].iter().enumerate() {
+            by_rank[keys.iter().map(|&other| u32::from(other < key)).sum::<u32>() as usize] = place;
+        }
+        let mut previous = u32::MAX;
+        for (rank, &place) in (listed..).zip(&by_rank[..len]) {
+            let (column, place) = (columns[place], (listed + place) as u32);
+            (sorted.columns[entries], sorted.firsts[entries]) = (column, place);
+            sorted.repeats[rank - entries] = (rank as u32) << 16 | place;
+            entries += usize::from(std::mem::replace(&mut previous, column) != column);
+        }
+        (listed, *length) = (listed + len, entries as u32);
+    }
+    entries
+}
 
 /// The loop of `take_marks`, around `list`, which writes one block's places and counts them.
 #[inline(always)]

@@ -1,8 +1,9 @@
-//! AVX-512 and AVX2 kernels. The sort is a bitonic network over up to 16 vectors.
+//! AVX-512 and AVX2 kernels.
 
 use std::arch::x86_64::*;
 
-use super::{BLOCK, Blocks, Kernels, ShortColumns, list_bits, scan};
+use super::bitonic::bitonic_sort;
+use super::{BIT_PLACES, BLOCK, Blocks, Kernels, list_bits, scan};
 
 pub(super) fn supported() -> impl Iterator<Item = &'static Kernels> {
     let avx2 = is_x86_feature_detected!("avx2")
@@ -13,9 +14,9 @@ pub(super) fn supported() -> impl Iterator<Item = &'static Kernels> {
 }
 
 static AVX512: Kernels =
-    Kernels { max_short_sort: 256, sort_short: sort_avx512, take_marks: take_marks_avx512 };
+    Kernels { max_short_sort: 256, sort_short: avx512::sort_short, take_marks: take_marks_avx512 };
 static AVX2: Kernels =
-    Kernels { max_short_sort: 128, sort_short: sort_avx2, take_marks: take_marks_avx2 };
+    Kernels { max_short_sort: 128, sort_short: avx2::sort_short, take_marks: take_marks_avx2 };
 
 #[target_feature(enable = "avx512vbmi2,popcnt")]
 fn take_marks_avx512(marks: &mut [[u8; BLOCK]], blocks: Blocks, places: &mut [u32]) -> usize {
@@ -43,133 +44,56 @@ fn take_marks_avx2(marks: &mut [[u8; BLOCK]], blocks: Blocks, places: &mut [u32]
     })
 }
 
-/// Defines a short sort from the operations on one vector of `$lanes` keys.
-macro_rules! short_sort {
-    ($name:ident, $feature:literal, $lanes:literal, $vector:ty, $min:ident, $max:ident, $permute:expr, $select:expr) => {
-        #[target_feature(enable = $feature)]
-        fn $name(
-            columns: &ShortColumns,
-            len: usize,
-            first: u32,
-            bits: u32,
-            keys: &mut ShortColumns,
-        ) {
-            /// Lane `i` takes lane `i ^ DISTANCE`.
-            #[target_feature(enable = $feature)]
-            #[inline]
-            fn swap<const DISTANCE: u32>(keys: $vector) -> $vector {
-                let from: [u32; $lanes] = std::array::from_fn(|lane| lane as u32 ^ DISTANCE);
-                $permute(keys, bytemuck::cast(from))
-            }
+mod avx512 {
+    use super::*;
 
-            /// Orders each pair of lanes `i` and `i ^ DISTANCE`.
-            #[target_feature(enable = $feature)]
-            #[inline]
-            fn order<const DISTANCE: u32>(keys: $vector) -> $vector {
-                if DISTANCE >= $lanes {
-                    return keys;
-                }
-                let upper: [i32; $lanes] =
-                    std::array::from_fn(|lane| -i32::from(lane as u32 ^ DISTANCE < lane as u32));
-                let other = swap::<DISTANCE>(keys);
-                $select($min(keys, other), $max(keys, other), bytemuck::cast(upper))
-            }
-
-            /// Sorts one vector that is bitonic.
-            #[target_feature(enable = $feature)]
-            #[inline]
-            fn finish(keys: $vector) -> $vector {
-                order::<1>(order::<2>(order::<4>(order::<8>(keys))))
-            }
-
-            /// Merges sorted runs of `RUN` vectors in pairs. Vectors past `N` count as infinite.
-            #[target_feature(enable = $feature)]
-            #[inline]
-            fn merge<const N: usize, const RUN: usize>(keys: &mut [$vector; N]) {
-                if RUN >= N {
-                    return;
-                }
-                for low in 0..N {
-                    let high = low ^ (2 * RUN - 1);
-                    if low < high && high < N {
-                        let reversed = swap::<{ $lanes - 1 }>(keys[high]);
-                        keys[high] = swap::<{ $lanes - 1 }>($max(keys[low], reversed));
-                        keys[low] = $min(keys[low], reversed);
-                    }
-                }
-                for distance in [RUN / 2, RUN / 4, RUN / 8] {
-                    for low in 0..N {
-                        let high = low ^ distance;
-                        if low < high && high < N {
-                            (keys[low], keys[high]) =
-                                ($min(keys[low], keys[high]), $max(keys[low], keys[high]));
-                        }
-                    }
-                }
-                for vector in keys {
-                    *vector = finish(*vector);
-                }
-            }
-
-            #[target_feature(enable = $feature)]
-            fn sort<const N: usize>(
-                columns: &ShortColumns,
-                len: u32,
-                first: u32,
-                bits: u32,
-                out: &mut ShortColumns,
-            ) {
-                let mut keys = [bytemuck::Zeroable::zeroed(); N];
-                for (index, vector) in keys.iter_mut().enumerate() {
-                    let mut lanes = [0u32; $lanes];
-                    for (place, key) in (index * $lanes..).zip(&mut lanes) {
-                        let padding = if (place as u32) < len { 0 } else { u32::MAX };
-                        *key = columns[place].wrapping_sub(first) << bits | place as u32 | padding;
-                    }
-                    let fours = order::<1>(order::<3>(order::<1>(bytemuck::cast(lanes))));
-                    *vector = order::<1>(order::<2>(order::<7>(fours)));
-                    if $lanes == 16 {
-                        *vector = order::<1>(order::<2>(order::<4>(order::<15>(*vector))));
-                    }
-                }
-                merge::<N, 1>(&mut keys);
-                merge::<N, 2>(&mut keys);
-                merge::<N, 4>(&mut keys);
-                merge::<N, 8>(&mut keys);
-                out[..N * $lanes].copy_from_slice(bytemuck::cast_slice(&keys));
-            }
-
-            let sort = match len.div_ceil($lanes) {
-                0 | 1 => sort::<1>,
-                2 => sort::<2>,
-                3 | 4 => sort::<4>,
-                5 | 6 => sort::<6>,
-                7 | 8 => sort::<8>,
-                9..=12 => sort::<12>,
-                _ => sort::<16>,
-            };
-            sort(columns, len as u32, first, bits, keys)
-        }
-    };
+    bitonic_sort! {
+        features: "avx512f,popcnt",
+        vector: [__m512i; 16],
+        splat: _mm512_set1_epi32,
+        add: _mm512_add_epi32,
+        sub: _mm512_sub_epi32,
+        and: _mm512_and_si512,
+        or: _mm512_or_si512,
+        shift_left: _mm512_sllv_epi32,
+        shift_right: _mm512_srlv_epi32,
+        min: _mm512_min_epu32,
+        max: _mm512_max_epu32,
+        permute: |vector, from| _mm512_permutexvar_epi32(from, vector),
+        greater: _mm512_cmpgt_epi32_mask,
+        select: _mm512_mask_blend_epi32,
+        equal_bits: |left, right| u32::from(_mm512_cmpeq_epi32_mask(left, right)),
+        compress: |vector, bits| _mm512_maskz_compress_epi32(bits as u16, vector),
+        shift_in: |vector, before| _mm512_alignr_epi32::<15>(vector, before),
+    }
 }
 
-short_sort!(
-    sort_avx512,
-    "avx512f",
-    16,
-    __m512i,
-    _mm512_min_epu32,
-    _mm512_max_epu32,
-    |keys, from| _mm512_permutexvar_epi32(from, keys),
-    |low, high, upper| _mm512_mask_blend_epi32(_mm512_test_epi32_mask(upper, upper), low, high)
-);
-short_sort!(
-    sort_avx2,
-    "avx2",
-    8,
-    __m256i,
-    _mm256_min_epu32,
-    _mm256_max_epu32,
-    _mm256_permutevar8x32_epi32,
-    _mm256_blendv_epi8
-);
+mod avx2 {
+    use super::*;
+
+    bitonic_sort! {
+        features: "avx2,popcnt",
+        vector: [__m256i; 8],
+        splat: _mm256_set1_epi32,
+        add: _mm256_add_epi32,
+        sub: _mm256_sub_epi32,
+        and: _mm256_and_si256,
+        or: _mm256_or_si256,
+        shift_left: _mm256_sllv_epi32,
+        shift_right: _mm256_srlv_epi32,
+        min: _mm256_min_epu32,
+        max: _mm256_max_epu32,
+        permute: _mm256_permutevar8x32_epi32,
+        greater: _mm256_cmpgt_epi32,
+        select: |mask, clear, set| _mm256_blendv_epi8(clear, set, mask),
+        equal_bits: |left, right| {
+            _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_cmpeq_epi32(left, right))) as u32
+        },
+        compress: |vector, bits| {
+            _mm256_permutevar8x32_epi32(vector, bytemuck::cast(BIT_PLACES[bits as u8 as usize]))
+        },
+        shift_in: |vector, before| {
+            _mm256_alignr_epi8::<12>(vector, _mm256_permute2x128_si256::<0x21>(before, vector))
+        },
+    }
+}

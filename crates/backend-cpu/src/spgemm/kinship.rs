@@ -1,0 +1,77 @@
+//! Finds rows of the product whose pattern follows from that of the row above, as on grids and in
+//! meshes with several unknowns at a node. Such rows need no symbolic work at all.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use sparsefuse_core::Result;
+
+use super::operands::Structure;
+use crate::buffer::{CpuBuffer, Pool};
+
+/// Relatives are looked for only if one in eight of this many rows has one.
+const PROBES: usize = 64;
+const MIN_ROWS_PER_THREAD: usize = 4096;
+
+/// How a row's columns compare with those of the row above.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kinship {
+    Unrelated,
+    Same,
+    /// Each is greater by one.
+    Shifted,
+}
+
+#[inline(always)]
+fn kinship(matrix: &Structure, row: usize) -> Kinship {
+    let Some(above) = row.checked_sub(1) else { return Kinship::Unrelated };
+    let (above, below) = (matrix.row(above), matrix.row(row));
+    let (Some(first_above), Some(first)) = (above.first(), below.first()) else {
+        return Kinship::Unrelated;
+    };
+    let shift = first.wrapping_sub(*first_above);
+    let differences = above.iter().zip(below).map(|(above, below)| (above + shift) ^ below);
+    let related = (above.len() == below.len()) & (shift <= 1)
+        && differences.fold(0, |all, bits| all | bits) == 0;
+    match (related, shift) {
+        (false, _) => Kinship::Unrelated,
+        (true, 0) => Kinship::Same,
+        (true, _) => Kinship::Shifted,
+    }
+}
+
+pub(super) struct Relatives<'a> {
+    a: Structure<'a>,
+    /// 1 for each shifted row of B. Empty where A has too few shifted terms to repay finding them.
+    shifted_in_b: CpuBuffer<u8>,
+}
+
+impl<'a> Relatives<'a> {
+    /// `None` if few rows of A are related.
+    pub fn find(pool: &Arc<Pool>, a: Structure<'a>, b: Structure) -> Result<Option<Self>> {
+        let common = |wanted| {
+            // Steps of the golden ratio fall in with no period of a grid.
+            let probes = (1..=PROBES).map(|probe| (probe as f64 * 0.618_033_988_75).fract());
+            let rows = probes.map(|place| (place * a.rows() as f64) as usize);
+            rows.filter(|&row| kinship(&a, row) == wanted).count() >= PROBES / 8
+        };
+        if a.columns.len() >= b.rows() && common(Kinship::Shifted) {
+            let mut shifted_in_b = CpuBuffer::unspecified(pool, b.rows())?;
+            let rows = shifted_in_b.par_iter_mut().with_min_len(MIN_ROWS_PER_THREAD).enumerate();
+            rows.for_each(|(row, flag)| *flag = u8::from(kinship(&b, row) == Kinship::Shifted));
+            return Ok(Some(Self { a, shifted_in_b }));
+        }
+        Ok(common(Kinship::Same).then(|| Self { a, shifted_in_b: CpuBuffer::default() }))
+    }
+
+    /// A row of the product repeats if A's does. It is shifted if A's is, and every row of B in it.
+    #[inline(always)]
+    pub fn of_product(&self, row: usize) -> Kinship {
+        let shifted_in_b = &self.shifted_in_b[..];
+        let is_shifted = |&term: &u32| shifted_in_b.get(term as usize) == Some(&1);
+        match kinship(&self.a, row) {
+            Kinship::Shifted if !self.a.row(row).iter().all(is_shifted) => Kinship::Unrelated,
+            kinship => kinship,
+        }
+    }
+}
