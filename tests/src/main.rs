@@ -8,7 +8,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::from_args();
     #[cfg(feature = "cpu")]
     if let Some(mut tests) = suite.open("cpu", || Ok(sparsefuse_backend_cpu::Cpu::new())) {
-        tests.memory().spgemm();
+        tests.all();
     }
 
     #[cfg(feature = "cuda")]

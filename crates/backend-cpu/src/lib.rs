@@ -2,6 +2,9 @@
 
 mod buffer;
 mod device;
+mod gemm;
+mod simd;
+mod sparse24;
 mod spgemm;
 
 pub use buffer::CpuBuffer;

@@ -1,0 +1,240 @@
+//! The one blocked loop nest, for dense and 2:4 weights.
+//!
+//! A task owns a block of the output and shares nothing with the others. For each block of K it
+//! readies its panels, which then stay in cache while every band of rows passes over them. Sums wait
+//! in scratch memory until the last block, and a band is finished while it is still in cache.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use sparsefuse_core::{Device, Result};
+
+use super::epilogue::Sums;
+use super::kernel_set::Method;
+use super::kernels::{Ahead, Tile};
+use super::plan::{Buffers, FEW_STRIPS, Plan};
+use super::problem::{Problem, Source};
+use super::{Block, blocks, tasks};
+use crate::Cpu;
+use crate::simd::{Grid, LINE};
+
+const STACK_BYTES: usize = 64 << 10;
+/// How far a kernel that reads each weight once prefetches ahead of itself.
+const STREAM_DISTANCE: usize = 2048;
+
+#[repr(align(64))]
+struct StackScratch(MaybeUninit<[u8; STACK_BYTES]>);
+
+/// Runs the product. Its grids must be valid, and nothing else may use its output.
+pub unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
+    let plan = Plan::new(problem)?;
+    let bytes = plan.buffers(std::ptr::null_mut(), problem).1;
+    let (mut stack, mut pooled) = (StackScratch(MaybeUninit::uninit()), None);
+    let start: *mut u8 = if plan.workers * bytes <= STACK_BYTES {
+        stack.0.as_mut_ptr().cast()
+    } else {
+        pooled.insert(device.allocate(plan.workers * bytes)?).as_mut_ptr()
+    };
+    let scratch = Grid { start, row: bytes, column: 0 };
+    let count = problem.batches * plan.splits[0] * plan.splits[1];
+    tasks::run(plan.workers, count, &|worker, index| {
+        let buffers = plan.buffers(scratch.at(worker, 0), problem).0;
+        // SAFETY: a worker has its buffers to itself, and a task its block of the output.
+        unsafe { Task::new(problem, &plan, buffers, index).run() };
+    });
+    Ok(())
+}
+
+/// Its `unsafe` methods need the problem's grids to be valid, and sole use of the buffers and of
+/// its block of the output.
+struct Task<'a> {
+    problem: &'a Problem<'a>,
+    plan: &'a Plan,
+    buffers: Buffers,
+    batch: usize,
+    rows: Range<usize>,
+    lanes: Range<usize>,
+    first_cell: usize,
+    cells: usize,
+}
+
+impl<'a> Task<'a> {
+    /// Tasks that read the same weights are neighbours, so that they find them in the shared cache.
+    fn new(problem: &'a Problem, plan: &'a Plan, buffers: Buffers, index: usize) -> Self {
+        let [down, across] = plan.splits;
+        let [batch, row, lane] = match plan.method {
+            _ if down * across == 1 => [index, 0, 0],
+            Method::Gather24 => [index / (down * across), index / across % down, index % across],
+            _ => [index / (down * across), index % down, index / down % across],
+        };
+        let (width, first_cell) = (plan.set.cell_width(), lane * plan.task_cells);
+        let rows = row * plan.task_rows..plan.rows.min((row + 1) * plan.task_rows);
+        let lanes = first_cell * width..plan.lanes.min((first_cell + plan.task_cells) * width);
+        let cells = (lanes.len() + width - 1) >> width.ilog2();
+        Self { problem, plan, buffers, batch, rows, lanes, first_cell, cells }
+    }
+
+    unsafe fn run(&self) {
+        // SAFETY: the task's promises carry over.
+        unsafe {
+            if let Some(gating) = self.problem.gating {
+                self.multiply(gating, self.buffers.gating, false);
+            }
+            self.multiply(self.problem.weights, self.buffers.sums, true);
+        }
+    }
+
+    /// Fills `sums` with the task's block of one product. If that is the `last`, finishes it too.
+    unsafe fn multiply(&self, weights: Source, sums: Grid, last: bool) {
+        let (plan, k) = (self.plan, self.problem.k);
+        // With K = 0 one empty block writes sums of zero.
+        for depth in blocks(0..k.max(1), plan.depth).map(|depth| depth.start..depth.end.min(k)) {
+            // SAFETY: the task's promises carry over, and every range lies within the task.
+            unsafe {
+                let panels = self.panels(weights, &depth);
+                for band in blocks(self.rows.clone(), plan.band) {
+                    let reused = last && plan.depth >= k;
+                    let sums =
+                        if reused { sums } else { sums.from(band.start - self.rows.start, 0) };
+                    let rows = self.rows(weights, &band, &depth);
+                    for strip in blocks(0..band.len(), plan.strip) {
+                        self.multiply_strip(&mut Tile {
+                            rows: rows.from(strip.start, 0),
+                            row_count: strip.len(),
+                            panels,
+                            lane_count: self.lanes.len(),
+                            depth: depth.len(),
+                            sums: sums.from(strip.start, 0),
+                            started: depth.start > 0,
+                            ahead: self.ahead(rows, panels, band.start + strip.start),
+                        });
+                    }
+                    if last && depth.end == k {
+                        self.finish(sums, &band);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Covers the task's cells with the best-fitting microkernels, starting from `tile`.
+    unsafe fn multiply_strip(&self, tile: &mut Tile) {
+        let (width, mut cells, mut lanes) =
+            (self.plan.set.cell_width(), self.cells, tile.lane_count);
+        let rows = tile.row_count;
+        for kernel in self.plan.family.iter().filter(|kernel| kernel.rows >= rows) {
+            while cells >= kernel.cells {
+                tile.lane_count = lanes.min(kernel.cells * width);
+                // SAFETY: the panels and the sums have these cells, and the sums a whole strip.
+                unsafe { (kernel.run)(tile) };
+                (cells, lanes) = (cells - kernel.cells, lanes - tile.lane_count);
+                tile.panels = tile.panels.from(0, kernel.cells);
+                tile.sums = tile.sums.from(0, kernel.cells * width);
+            }
+        }
+    }
+
+    /// The task's panels over `depth`, where they lie or packed.
+    unsafe fn panels(&self, weights: Source, depth: &Range<usize>) -> Grid {
+        let (plan, set, mut to) = (self.plan, self.plan.set, self.buffers.panels);
+        let shape = [depth.len(), self.lanes.len()];
+        let part = |matrix: Grid| matrix.from(self.lanes.start, depth.start).t();
+        // SAFETY: the operands hold these lanes and this depth, and the plan sized the buffer.
+        unsafe {
+            match weights {
+                _ if plan.method == Method::Gather24 => {
+                    to.row = self.cells.next_power_of_two() * LINE;
+                    (set.widen)(&Block { from: part(self.problem.a.batch(self.batch)), to, shape });
+                    to.at(depth.len(), 0).write_bytes(0, depth.len().wrapping_neg() % 4 * to.row);
+                }
+                Source::Plain(weights) => {
+                    let from = part(weights.batch(self.batch));
+                    if !plan.copies_panels {
+                        return Grid { column: from.column.wrapping_mul(set.cell_width()), ..from };
+                    }
+                    set.pack(set.widen, &Block { from, to, shape });
+                }
+                Source::Packed(weights) => {
+                    let panels = weights
+                        .panels()
+                        .from(depth.start >> weights.step_depth.ilog2(), self.first_cell);
+                    if !plan.copies_panels {
+                        return panels;
+                    }
+                    for cell in 0..self.cells {
+                        let from = Grid { column: set.dtype.size(), ..panels.from(0, cell) };
+                        (set.widen)(&Block {
+                            from,
+                            to: to.from(0, cell),
+                            shape: [depth.len(), set.cell_width()],
+                        });
+                    }
+                }
+            }
+        }
+        to
+    }
+
+    /// A band of rows over `depth`, where they lie or copied.
+    unsafe fn rows(&self, weights: Source, band: &Range<usize>, depth: &Range<usize>) -> Grid {
+        let (plan, set) = (self.plan, self.plan.set);
+        if let (Method::Gather24, Source::Packed(weights)) = (plan.method, weights) {
+            let shift = set.cell_width().ilog2();
+            let panels = weights
+                .panels()
+                .from(depth.start >> weights.step_depth.ilog2(), band.start >> shift);
+            return Grid { row: panels.column >> shift, ..panels };
+        }
+        let from = self.problem.a.batch(self.batch).from(band.start, depth.start);
+        if !plan.copies_rows {
+            return from;
+        }
+        let copy = if plan.row_size == set.dtype.size() { set.copy_bits } else { set.widen };
+        // SAFETY: the operand holds this band and this depth, and the plan sized the buffer.
+        unsafe { copy(&Block { from, to: self.buffers.rows, shape: [band.len(), depth.len()] }) };
+        self.buffers.rows
+    }
+
+    /// What the strip from `row` prefetches. A few strips each fetch a share of the next block of
+    /// weights, so that memory stays busy while they reuse this one.
+    fn ahead(&self, rows: Grid, panels: Grid, row: usize) -> Ahead {
+        let plan = self.plan;
+        if plan.method == Method::Gather24 {
+            return Ahead { distance: plan.strip * rows.row, pace: Ahead::FULL_PACE };
+        }
+        if plan.copies_panels || self.rows.len() > FEW_STRIPS * plan.strip {
+            return Ahead::NOTHING;
+        }
+        if self.rows.len() <= plan.strip {
+            return Ahead { distance: STREAM_DISTANCE, pace: Ahead::FULL_PACE };
+        }
+        let steps = match self.problem.weights {
+            Source::Packed(weights) => plan.depth >> weights.step_depth.ilog2(),
+            Source::Plain(_) if plan.method == Method::Dot => plan.depth,
+            Source::Plain(_) => return Ahead::NOTHING,
+        };
+        let (block, strips) = (steps * panels.row, self.rows.len().div_ceil(plan.strip));
+        let distance = block + block * (row - self.rows.start) / (strips * plan.strip);
+        Ahead { distance, pace: Ahead::FULL_PACE.div_ceil(strips) }
+    }
+
+    unsafe fn finish(&self, mut sums: Grid, band: &Range<usize>) {
+        let (set, mut sides) = (self.plan.set, [band, &self.lanes]);
+        let mut gating =
+            self.problem.gating.map(|_| self.buffers.gating.from(band.start - self.rows.start, 0));
+        // SAFETY: the sums hold this band of the task's lanes, and the plan sized the buffers.
+        unsafe {
+            if self.plan.method == Method::Gather24 {
+                sides.reverse();
+                for (sums, to) in
+                    std::iter::once(&mut sums).chain(&mut gating).zip(self.buffers.turned)
+                {
+                    (set.copy_sums)(&Block { from: sums.t(), to, shape: sides.map(Range::len) });
+                    *sums = Grid { column: sums.column, ..to };
+                }
+            }
+            let terms = self.problem.terms(self.batch, sides.map(|side| side.start));
+            (set.finish)(&Sums { sums, gating, shape: sides.map(Range::len), terms });
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! 2:4 storage: pruning into it, expanding from it, import and export.
+
+mod chunk;
+mod exchange;
+pub mod kernels;
+mod panels;
+mod ranked;
+
+pub use chunk::Chunk;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Ranking, Sparse24Ops};
+use sparsefuse_core::{DType, Element, Result, try_filled};
+
+use crate::Cpu;
+use crate::gemm::{KernelSet, Order, PackedWeights};
+use crate::simd::Grid;
+
+impl Sparse24Ops for Cpu {
+    fn launch_prune24<T: Element>(
+        &self,
+        dense: Matrix<'_, T, Self>,
+        ranking: Ranking<'_, T, Self>,
+    ) -> Result<PackedWeights> {
+        let mut packed = PackedWeights::new(self, T::DTYPE, Order::Sparse24, dense.shape)?;
+        self.launch_prune24_into(dense, ranking, &mut packed)?;
+        Ok(packed)
+    }
+
+    fn launch_prune24_into<T: Element>(
+        &self,
+        dense: Matrix<'_, T, Self>,
+        ranking: Ranking<'_, T, Self>,
+        out: &mut PackedWeights,
+    ) -> Result<()> {
+        if !matches!(ranking, Ranking::Magnitude) {
+            let rows = Chunk::new(T::DTYPE).rows();
+            fill_panels(out, &|index, panel| {
+                ranked::prune_panel(&dense, &ranking, index * rows, panel)
+            });
+            return Ok(());
+        }
+        let grid = Grid::new(dense.elements.memory.as_ptr(), dense.elements.at);
+        // SAFETY: the matrix lies within its memory, and `out` has its type and shape.
+        unsafe { panels::prune(KernelSet::best(T::DTYPE), grid, out) };
+        Ok(())
+    }
+
+    fn find_crowded_group<T: Element>(
+        &self,
+        dense: Matrix<'_, T, Self>,
+    ) -> Result<Option<[usize; 2]>> {
+        let grid = Grid::new(dense.elements.memory.as_ptr(), dense.elements.at);
+        // SAFETY: the matrix lies within its memory.
+        Ok(unsafe { panels::find_crowded(KernelSet::best(T::DTYPE), grid, dense.shape) })
+    }
+
+    fn launch_decompress24<T: Element>(
+        &self,
+        packed: &PackedWeights,
+        out: MatrixMut<'_, T, Self>,
+    ) -> Result<()> {
+        let grid = Grid::new(out.elements.memory.as_mut_ptr(), out.elements.at);
+        // SAFETY: the matrix lies within memory that is ours to write, and has the weights' type and shape.
+        unsafe { panels::expand(KernelSet::best(T::DTYPE), packed, grid) };
+        Ok(())
+    }
+
+    fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<PackedWeights> {
+        let mut packed = PackedWeights::new(self, T::DTYPE, Order::Sparse24, weights.shape)?;
+        import(T::DTYPE, cast_slice(weights.values), weights.metadata, &mut packed);
+        Ok(packed)
+    }
+
+    fn unpack_exchange<T: Element>(&self, packed: &PackedWeights) -> Result<(Vec<T>, Vec<u32>)> {
+        let [n, k] = packed.shape;
+        let mut values = try_filled(T::default(), n * 2 * k.div_ceil(4))?;
+        let mut metadata = try_filled(0, n * k.div_ceil(32))?;
+        export(T::DTYPE, packed, cast_slice_mut(&mut values), &mut metadata);
+        Ok((values, metadata))
+    }
+}
+
+/// The bytes of values and the words of metadata that stand for one panel.
+fn exchange_lengths(layout: Chunk, k: usize) -> [usize; 2] {
+    [k.div_ceil(4) * layout.group_bytes(), k.div_ceil(32) * layout.rows()]
+}
+
+/// Calls `fill` with the index and the bytes of each panel, in parallel.
+fn fill_panels(packed: &mut PackedWeights, fill: &(dyn Fn(usize, &mut [u8]) + Sync)) {
+    let panels = packed.bytes.par_chunks_mut(packed.panel_bytes.max(1));
+    panels.enumerate().for_each(|(index, panel)| fill(index, panel));
+}
+
+fn import(dtype: DType, values: &[u8], metadata: &[u32], packed: &mut PackedWeights) {
+    let (layout, k) = (Chunk::new(dtype), packed.shape[1]);
+    let convert = match layout.size {
+        2 => exchange::import::<2>,
+        4 => exchange::import::<4>,
+        _ => exchange::import::<8>,
+    };
+    let [bytes, words] = exchange_lengths(layout, k);
+    fill_panels(packed, &|index, panel| {
+        let (values, metadata) = (&values[index * bytes..], &metadata[index * words..]);
+        convert(layout.paired, k.div_ceil(4), &values[..bytes.min(values.len())], metadata, panel);
+    });
+}
+
+fn export(dtype: DType, packed: &PackedWeights, values: &mut [u8], metadata: &mut [u32]) {
+    if values.is_empty() {
+        return;
+    }
+    let (layout, k) = (Chunk::new(dtype), packed.shape[1]);
+    let convert = match layout.size {
+        2 => exchange::export::<2>,
+        4 => exchange::export::<4>,
+        _ => exchange::export::<8>,
+    };
+    let [bytes, words] = exchange_lengths(layout, k);
+    let rows = values.par_chunks_mut(bytes).zip(metadata.par_chunks_mut(words));
+    rows.zip(packed.bytes.par_chunks(packed.panel_bytes)).for_each(
+        |((values, metadata), panel)| {
+            convert(layout.paired, k.div_ceil(4), values, metadata, panel);
+        },
+    );
+}
