@@ -16,5 +16,8 @@ fn main() -> ExitCode {
         tests.memory();
     }
 
+    #[cfg(feature = "cuda")]
+    suite.add_hidden_device("cuda", "CUDA_VISIBLE_DEVICES", "-1");
+
     suite.run()
 }

@@ -79,7 +79,7 @@ pub struct Array {
 
 impl Array {
     pub fn new(shape: &[usize], values: &[f64]) -> Self {
-        assert_eq!(values.len(), shape.iter().product(), "values for shape {shape:?}");
+        assert_eq!(values.len(), shape.iter().product::<usize>(), "values for shape {shape:?}");
         let (block, storage) = (values.to_vec(), Storage::PACKED);
         Self { shape: shape.to_vec(), period: shape.to_vec(), block, storage }
     }

@@ -14,4 +14,4 @@ mod spgemm;
 mod values;
 
 pub use report::Report;
-pub use runner::Suite;
+pub use runner::{Suite, Tests};

@@ -2,7 +2,11 @@
 
 use std::fmt::Display;
 
-use sparsefuse_core::{Error, Result};
+use sparsefuse_core::accuracy::Expected;
+use sparsefuse_core::{Element, Error, Result};
+
+use crate::array::Stored;
+use crate::compare::{Wanted, compare};
 
 const SHOWN_FAULTS: usize = 6;
 const SHOWN_FAILURES: usize = 3;
@@ -60,6 +64,17 @@ impl Report {
     /// Checks that `holds`.
     pub fn expect(&mut self, holds: bool, claim: impl Display) {
         self.record(if holds { Ok(()) } else { Err("is not so".into()) }, || claim.to_string());
+    }
+
+    /// Checks each of `actual` against its reference.
+    pub fn expect_elements<T: Element>(
+        &mut self,
+        actual: &[T],
+        expected: &[Expected],
+        case: impl Display,
+    ) {
+        let (actual, len) = (Stored::packed(&[actual.len()], actual.to_vec()), [expected.len()]);
+        self.record(compare(actual, &len, &len, Wanted::Near(expected)), || case.to_string());
     }
 
     /// Checks that `result` is an [`Error::Invalid`] for `operand` whose message has `words`.

@@ -1,6 +1,6 @@
 //! Opens devices, names the tests and runs them.
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -75,6 +75,39 @@ impl Suite {
                 None
             }
         }
+    }
+
+    /// Adds a test that the backend gives an error, and does not panic, when the environment
+    /// variable `hiding` is set to `value` and so hides its devices. It runs this program again.
+    pub fn add_hidden_device(
+        &mut self,
+        backend: &'static str,
+        hiding: &'static str,
+        value: &'static str,
+    ) {
+        let body = move |report: &mut Report| {
+            for (required, code, words) in [("", 0, "1 ignored"), (backend, 1, "no device")] {
+                let output = std::env::current_exe().and_then(|program| {
+                    let variables = [(hiding, value), (REQUIRE, required)];
+                    Command::new(program)
+                        .args(["--exact", &format!("{backend}::device")])
+                        .envs(variables)
+                        .output()
+                });
+                let as_wanted = output.as_ref().is_ok_and(|output| {
+                    let text = [&output.stdout[..], &output.stderr].concat();
+                    output.status.code() == Some(code)
+                        && String::from_utf8_lossy(&text).contains(words)
+                });
+                report.expect(
+                    as_wanted,
+                    format_args!("{output:?} has code {code} and says {words:?}"),
+                );
+            }
+            Ok(None)
+        };
+        let mut group = Group { backend, required: false, trials: &mut self.trials };
+        group.add("hidden_device", Cost::Light, Box::new(body));
     }
 
     /// Runs the tests that the arguments select.

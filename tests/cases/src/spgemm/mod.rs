@@ -1,6 +1,8 @@
 //! CSR products under each algorithm, against the naive reference.
 
 mod contract;
+#[cfg(feature = "data")]
+mod data;
 mod matrices;
 mod patterns;
 mod subject;
@@ -48,6 +50,8 @@ const LARGE: [(&str, Test, Cost, &[DType]); 4] = [
 ];
 
 pub fn register(group: &mut Group, subjects: &Subjects) {
+    #[cfg(feature = "data")]
+    data::register(group, subjects);
     for typed in subjects {
         let mut add = |name: String, cost, test: Test| {
             group.add_typed(&name, cost, typed, move |typed, report| {

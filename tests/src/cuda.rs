@@ -1,0 +1,156 @@
+//! What only CUDA has: graphs, adopted streams and slices, and the per-thread stream.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use sparsefuse_backend_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use sparsefuse_backend_cuda::cudarc::driver::{CudaContext, CudaGraph, DriverError};
+use sparsefuse_backend_cuda::prelude::*;
+use sparsefuse_conformance::{Report, Tests};
+use sparsefuse_core::Result;
+use sparsefuse_ops_gemm::reference::Product;
+use sparsefuse_ops_sparse::reference::{decompress24, prune24};
+
+/// `[M, N, K]` that split K, that fill whole tiles, and that are odd.
+const EXTENTS: [[usize; 3]; 3] = [[4, 64, 4096], [136, 128, 72], [70, 67, 515]];
+
+pub fn add(tests: &mut Tests<Cuda>) {
+    tests.add("streams::graph_replay", graph_replay);
+    tests.add("streams::adopted", adopted);
+    tests.add("streams::per_thread", per_thread);
+    tests.add("streams::no_such_ordinal", |_, report| {
+        let error = Cuda::new(usize::MAX).err();
+        report.expect(
+            matches!(error, Some(Error::NoDevice(_))),
+            format_args!("{error:?} is NoDevice"),
+        );
+        Ok(())
+    });
+}
+
+/// cudarc may wait for the whole context when it makes a stream, which would end any capture.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn driver<T>(result: Result<T, DriverError>) -> Result<T> {
+    result.map_err(|error| Error::Device(error.to_string()))
+}
+
+/// The operands of `x · wᵀ` on the host.
+struct Layer<T> {
+    extents: [usize; 3],
+    x: Vec<T>,
+    w: Vec<T>,
+}
+
+impl<T: Element> Layer<T> {
+    fn random(extents @ [m, n, k]: [usize; 3]) -> Self {
+        let draw = |len| (0..len).map(|_| T::from_f64(fastrand::f64() - 0.5)).collect();
+        Self { extents, x: draw(m * k), w: draw(n * k) }
+    }
+
+    fn pruned(&self) -> Result<Self> {
+        let w = decompress24(&prune24(&self.w, [self.extents[1], self.extents[2]])?);
+        Ok(Self { extents: self.extents, x: self.x.clone(), w })
+    }
+
+    fn upload(&self, device: &Cuda) -> Result<[Tensor<T, Cuda>; 2]> {
+        let [m, n, k] = self.extents;
+        Ok([device.upload(&self.x, [m, k])?, device.upload(&self.w, [n, k])?])
+    }
+
+    fn check(&self, report: &mut Report, what: &str, actual: &[T]) {
+        let [x, w] =
+            [&self.x, &self.w].map(|values| Vec::from_iter(values.iter().map(|x| x.to_f64())));
+        let expected = Product::new(T::DTYPE, self.extents, &x, &w).elements();
+        report.expect_elements(actual, &expected, format_args!("{what} of {:?}", self.extents));
+    }
+}
+
+fn capture(device: &Cuda, work: &mut dyn FnMut() -> Result<()>) -> Result<CudaGraph> {
+    let stream = device.stream();
+    driver(stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+    let queued = work();
+    let graph = driver(stream.end_capture(CUgraphInstantiate_flags(0)));
+    queued.and(graph)?.ok_or_else(|| Error::Device("the capture made no graph".into()))
+}
+
+fn graph_replay(_: &Cuda, report: &mut Report) -> Result<()> {
+    let _turn = take_turn();
+    for extents @ [m, n, _] in EXTENTS {
+        let device = Cuda::new(0)?;
+        let [mut x, mut w] = Layer::<bf16>::random(extents).upload(&device)?;
+        let (mut y, mut y24) = (device.zeros([m, n])?, device.zeros([m, n])?);
+        let mut w24 = device.prune24(&w).run()?;
+        let mut work = || {
+            device.matmul(&x, w.t()).run_into(&mut y)?;
+            device.prune24(&w).run_into(&mut w24)?;
+            device.matmul(&x, w24.t()).run_into(&mut y24)
+        };
+        work()?;
+        let graph = capture(&device, &mut work)?;
+        for larger in [[33, 136, 8192], [1031, 1033, 1039]] {
+            // A call that wants more scratch must leave the graph's where it is.
+            let [a, b] = Layer::<bf16>::random(larger).upload(&device)?;
+            device.matmul(&a, b.t()).run()?;
+            let layer = Layer::random(extents);
+            device.write(x.memory_mut(), 0, &layer.x)?;
+            device.write(w.memory_mut(), 0, &layer.w)?;
+            driver(graph.launch())?;
+            layer.check(report, "a dense replay", &y.to_vec()?);
+            layer.pruned()?.check(report, "a 2:4 replay", &y24.to_vec()?);
+        }
+    }
+    Ok(())
+}
+
+/// The caller's slices serve as operands and output, with no wait by the caller.
+fn adopted(_: &Cuda, report: &mut Report) -> Result<()> {
+    let _turn = take_turn();
+    let context = driver(CudaContext::new(0))?;
+    let streams = [context.default_stream(), driver(context.new_stream())?];
+    for (ours, theirs) in [(0, 0), (1, 1), (0, 1), (1, 0)] {
+        let (device, stream) = (Cuda::from_stream(streams[ours].clone())?, &streams[theirs]);
+        for extents @ [m, n, k] in EXTENTS {
+            let layer = Layer::<f32>::random(extents);
+            let (x, w) =
+                (driver(stream.clone_htod(&layer.x))?, driver(stream.clone_htod(&layer.w))?);
+            let mut y = driver(stream.alloc_zeros(m * n))?;
+            let (x, w) = (
+                device.view(&x, Layout::packed([m, k])?)?,
+                device.view(&w, Layout::packed([n, k])?)?,
+            );
+            device.matmul(x, w.t()).run_into(device.view_mut(&mut y, Layout::packed([m, n])?)?)?;
+            let actual = driver(stream.clone_dtoh(&y))?;
+            driver(stream.synchronize())?;
+            layer.check(report, &format!("stream {ours} on slices of stream {theirs}"), &actual);
+        }
+    }
+    Ok(())
+}
+
+/// One handle is a different stream on each thread, so these calls overlap on the GPU.
+fn per_thread(_: &Cuda, report: &mut Report) -> Result<()> {
+    let _turn = take_turn();
+    let device = Cuda::from_stream(driver(CudaContext::new(0))?.per_thread_stream())?;
+    let repeat = |layer: &Layer<bf16>| -> Result<Vec<Vec<bf16>>> {
+        let [x, w] = layer.upload(&device)?;
+        let queued: Result<Vec<_>> = (0..24).map(|_| device.matmul(&x, w.t()).run()).collect();
+        queued?.iter().map(Tensor::to_vec).collect()
+    };
+    // The second round's threads may inherit the scratch of the first's.
+    for extents in [EXTENTS[0], EXTENTS[2]] {
+        let layers = [extents; 6].map(Layer::random);
+        let results = std::thread::scope(|scope| {
+            let threads = layers.each_ref().map(|layer| scope.spawn(|| repeat(layer)));
+            threads.map(|thread| thread.join().expect("no call panics"))
+        });
+        for (layer, results) in layers.iter().zip(results) {
+            let mut results = results?;
+            results.dedup();
+            results.iter().for_each(|actual| layer.check(report, "a thread's product", actual));
+        }
+    }
+    Ok(())
+}
