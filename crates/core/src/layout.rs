@@ -68,7 +68,10 @@ impl Layout {
             let found = format_args!("shape {:?}", self.shape);
             return Err(Error::invalid(operand, found, "two dimensions"));
         };
-        Ok(([rows, columns], Placement::new(self.offset, [1, rows, columns], [0, row, column])))
+        // An empty view may point anywhere.
+        let [offset, row, column] =
+            if rows == 0 || columns == 0 { [0, 0, 1] } else { [self.offset, row, column] };
+        Ok(([rows, columns], Placement::new(offset, [1, rows, columns], [0, row, column])))
     }
 
     fn axes(&self) -> impl Iterator<Item = (usize, usize)> {

@@ -14,6 +14,9 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// `[0]`.
+    pub(crate) const EMPTY: Self = Self { extents: [0; MAX_RANK], rank: 1 };
+
     /// Fails past [`MAX_RANK`] dimensions, or if the non-zero extents multiply past `isize::MAX`.
     #[inline]
     pub fn new(extents: &[usize]) -> Result<Self> {

@@ -8,6 +8,7 @@ pub struct Tensor<T: Element, D: Device> {
     device: D,
     buffer: D::Buffer<T>,
     layout: Layout,
+    count: usize,
 }
 
 impl<T: Element, D: Device> Tensor<T, D> {
@@ -19,7 +20,7 @@ impl<T: Element, D: Device> Tensor<T, D> {
     ) -> Result<Self> {
         let layout = Layout::packed(shape)?;
         layout.check_fits(D::capacity(buffer.borrow()))?;
-        Ok(Self { device: device.clone(), buffer, layout })
+        Ok(Self { device: device.clone(), buffer, layout, count: layout.shape().count() })
     }
 
     /// Gives up the buffer, with no copy.
@@ -42,19 +43,24 @@ impl<T: Element, D: Device> Tensor<T, D> {
         self.buffer.borrow()
     }
 
-    /// The memory, to write to.
+    /// The memory, to write to. If it is swapped for one too small, the tensor's views are empty.
     pub fn memory_mut(&mut self) -> &mut D::Memory<T> {
         self.buffer.borrow_mut()
     }
 
     /// The whole tensor as an operand. `&tensor` converts to the same.
     pub fn view(&self) -> View<'_, T, D> {
-        View { memory: self.buffer.borrow(), layout: self.layout }
+        View { memory: self.buffer.borrow(), layout: self.backed_layout() }
     }
 
     /// The whole tensor as an output. `&mut tensor` converts to the same.
     pub fn view_mut(&mut self) -> ViewMut<'_, T, D> {
-        ViewMut { memory: self.buffer.borrow_mut(), layout: self.layout }
+        ViewMut { layout: self.backed_layout(), memory: self.buffer.borrow_mut() }
+    }
+
+    #[inline]
+    fn backed_layout(&self) -> Layout {
+        if D::capacity(self.memory()) >= self.count { self.layout } else { Shape::EMPTY.into() }
     }
 
     /// A view with the last two dimensions swapped.
@@ -64,7 +70,7 @@ impl<T: Element, D: Device> Tensor<T, D> {
 
     /// Waits for the device and copies the elements to the host, row-major.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.device.download(self.memory(), self.layout.shape().count())
+        self.device.download(self.memory(), self.count)
     }
 }
 

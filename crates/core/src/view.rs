@@ -76,11 +76,6 @@ impl<'a, T: Element, D: Device> ViewMut<'a, T, D> {
         Ok(Self { memory, layout })
     }
 
-    /// Gives up the borrowed memory.
-    pub fn into_memory(self) -> &'a mut D::Memory<T> {
-        self.memory
-    }
-
     /// Where the elements lie.
     pub fn layout(&self) -> &Layout {
         &self.layout

@@ -2,7 +2,7 @@
 
 use sparsefuse_core::ops::{
     Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Operand, Output, Packed,
-    Placement,
+    Placement, output_memory,
 };
 use sparsefuse_core::{Activation, Element, Error, Result, Shape, View, ViewMut, Weights};
 
@@ -167,10 +167,15 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             .map(|view| view.map(View::layout));
         layouts[broadcast::OUT] = Some(out.layout());
         let a_shape = self.a.layout().shape();
-        let launches = Launches::new(shape, a_shape[a_shape.len() - 1], layouts);
+        let k = a_shape[a_shape.len() - 1];
+        if k == 0 {
+            // An empty view may point anywhere.
+            [layouts[broadcast::A], layouts[broadcast::B], layouts[broadcast::GATING]] = [None; 3];
+        }
+        let launches = Launches::new(shape, k, layouts);
         let [batches, m, n, k] = launches.extents();
 
-        let memory = out.into_memory();
+        let memory = output_memory(out);
         (0..launches.count()).try_for_each(|launch| {
             let operand = |view: &View<'a, T, D>, index| Operand {
                 memory: view.memory(),

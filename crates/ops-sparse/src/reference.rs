@@ -64,7 +64,8 @@ pub fn prune24_by<T: Element>(
         Ranking::Mask(mask) => i64::from(mask[row * k + column].magnitude_bits() != 0),
     };
     let (mut values, mut metadata) = (Vec::new(), vec![0; n * words]);
-    for (row, first) in (0..n).flat_map(|row| (0..k).step_by(4).map(move |first| (row, first))) {
+    let groups = k.div_ceil(4);
+    for (row, first) in (0..n * groups).map(|group| (group / groups, group % groups * 4)) {
         // Columns break ties, the lower first.
         let mut ranked = [0, 1, 2, 3].map(|step| (Reverse(rank(row, first + step)), first + step));
         ranked.sort_unstable();

@@ -47,6 +47,13 @@ pub struct Output<'a, T: Element, D: Device> {
     pub at: Placement,
 }
 
+/// The memory behind an output view.
+///
+/// It is not a method of the view, where a program could use it to swap in a smaller buffer.
+pub fn output_memory<'a, T: Element, D: Device>(view: ViewMut<'a, T, D>) -> &'a mut D::Memory<T> {
+    view.memory
+}
+
 /// One matrix to read. Either extent may be 0.
 pub struct Matrix<'a, T: Element, D: Device> {
     /// Rows and columns.
