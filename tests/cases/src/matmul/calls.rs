@@ -1,13 +1,14 @@
 //! Calls in sequence, calls from many threads, and calls that break the contract.
 
-use sparsefuse_core::Activation;
+use sparsefuse_core::{Activation, Error, Layout};
 
 use super::Products;
 use super::case::{Case, Form};
-use super::subject::Finish;
-use crate::array::Array;
+use super::subject::{By, Finish, HostWeights, Source};
+use crate::array::{Array, Stored};
 use crate::compare::{Wanted, compare};
 use crate::report::Report;
+use crate::values::Values;
 
 /// Each layer reads what the one before wrote, with no wait between.
 pub fn chain(products: &mut Products) {
@@ -61,6 +62,40 @@ pub fn sources(products: &mut Products) {
             products.check(Case::new(extents).with_bias(Activation::Silu));
         }
     }
+}
+
+/// Strides of 0 let one value stand for more than memory can hold, and empty views point anywhere.
+pub fn absurd_views(products: &mut Products) {
+    let Products { dtype, form, .. } = *products;
+    let view = |shape: [usize; 2], stride, offset| Stored {
+        layout: Layout::strided(shape, [stride; 2]).expect("a valid shape").at(offset),
+        memory: Values::narrow(dtype, &[1.0]),
+    };
+    let mut run = |[m, n, k]: [usize; 3], stride, offset| {
+        let mut call = Case::new([1, 1, 1]).finished_by(Finish::Run).call(dtype, form, None);
+        let weights = view([n, k], stride, offset);
+        call.a = view([m, k], stride, offset);
+        call.weights = match form {
+            Form::Dense => HostWeights::Dense(weights),
+            Form::Prepacked => HostWeights::Prepacked(weights),
+            _ => HostWeights::Sparse24(Source::Prune(weights, By::Magnitude).into()),
+        };
+        let result = products.subject.matmul(&call).map(|out| out.memory.widen());
+        let right = match &result {
+            Ok(values) => k == 0 && values.len() == m * n && values.iter().all(|&x| x == 0.0),
+            Err(Error::OutOfMemory { .. } | Error::Unsupported(_) | Error::Invalid { .. }) => {
+                n > 1 << 31 || m > 1 << 31
+            }
+            Err(_) => false,
+        };
+        products.report.expect(right, format_args!("{result:?} suits {:?}", [m, n, k]));
+    };
+    for extents in
+        [[1 << 50, 4, 4], [1, 1 << 62, 1], [1, 1 << 45, 1 << 17], [1 << 62, 4, 1], [0, 1 << 62, 0]]
+    {
+        run(extents, 0, 0);
+    }
+    run([3, 5, 0], 1 << 40, 1 << 50);
 }
 
 pub fn errors(products: &mut Products) {

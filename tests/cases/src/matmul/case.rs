@@ -32,7 +32,7 @@ impl Form {
         match self {
             Self::Dense => HostWeights::Dense(weights.store(dtype)),
             Self::Prepacked => HostWeights::Prepacked(weights.store(dtype)),
-            _ => HostWeights::Sparse24(self.source(weights, dtype)),
+            _ => HostWeights::Sparse24(self.source(weights, dtype).into()),
         }
     }
 

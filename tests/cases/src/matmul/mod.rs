@@ -37,11 +37,12 @@ const EVERY_KERNEL: [(&str, Test); 13] = [
     ("random", layouts::random),
 ];
 
-const CHOSEN_KERNEL: [(&str, Test); 5] = [
+const CHOSEN_KERNEL: [(&str, Test); 6] = [
     ("known_values", numerics::known_values),
     ("broadcasts", layouts::broadcasts),
     ("chain", calls::chain),
     ("threads", calls::threads),
+    ("absurd_views", calls::absurd_views),
     ("errors", calls::errors),
 ];
 

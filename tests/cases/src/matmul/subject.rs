@@ -48,7 +48,7 @@ pub enum By<A> {
 pub enum HostWeights {
     Dense(Stored),
     Prepacked(Stored),
-    Sparse24(Source),
+    Sparse24(Box<Source>),
 }
 
 pub struct Call {
@@ -119,7 +119,7 @@ impl<T: Element, D: Sparse24Ops> Uploaded<T, D> {
 }
 
 enum DeviceWeights<T: Element, D: Sparse24Ops> {
-    Dense(Uploaded<T, D>),
+    Dense(Box<Uploaded<T, D>>),
     Prepacked(Prepacked<T, D>),
     Sparse24(Sparse24<T, D>),
 }
@@ -199,7 +199,7 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
 
     fn weights(&self, weights: &HostWeights) -> Result<DeviceWeights<T, D>> {
         Ok(match weights {
-            HostWeights::Dense(weights) => DeviceWeights::Dense(self.upload(weights)?),
+            HostWeights::Dense(weights) => DeviceWeights::Dense(self.upload(weights)?.into()),
             HostWeights::Prepacked(weights) => {
                 DeviceWeights::Prepacked(self.0.prepack(self.upload(weights)?.view()?)?)
             }
