@@ -19,5 +19,10 @@ fn main() -> ExitCode {
     #[cfg(feature = "cuda")]
     suite.add_hidden_device("cuda", "CUDA_VISIBLE_DEVICES", "-1");
 
+    #[cfg(feature = "any")]
+    if let Some(mut tests) = suite.open("any", sparsefuse::AnyDevice::auto) {
+        tests.all();
+    }
+
     suite.run()
 }

@@ -11,19 +11,19 @@ impl GemmOps for AnyDevice {
     type Packed24<T: Element> = AnyPacked;
 
     fn gemm_kernels(&self) -> Vec<&'static str> {
-        Vec::new()
+        with_device!(self, device => device.gemm_kernels())
     }
 
     fn choose_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<String> {
-        with_dense_device!(self, device => device.choose_gemm(gemm(device, call)?))
+        with_device!(self, device => device.choose_gemm(gemm(device, call)?))
     }
 
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()> {
-        with_dense_device!(self, device => device.launch_gemm(gemm(device, call)?))
+        with_device!(self, device => device.launch_gemm(gemm(device, call)?))
     }
 
     fn launch_prepack<T: Element>(&self, weights: Matrix<'_, T, Self>) -> Result<AnyPacked> {
-        with_dense_device!(self, device => {
+        with_device!(self, device => {
             device.launch_prepack(matrix(device, weights)?).map(AnyPacked::new)
         })
     }

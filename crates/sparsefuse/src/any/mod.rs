@@ -13,17 +13,9 @@ macro_rules! with_device {
     };
 }
 
-macro_rules! with_dense_device {
-    ($any:expr, $device:ident => $body:expr) => {
-        Err(sparsefuse_core::Error::Unsupported("dense products on AnyDevice".into()))
-    };
-}
-
 mod buffer;
 mod kind;
-#[allow(unused)]
 mod matmul;
-#[allow(unused)]
 mod sparse24;
 mod spgemm;
 

@@ -10,7 +10,7 @@ impl Sparse24Ops for AnyDevice {
         dense: Matrix<'_, T, Self>,
         by: Ranking<'_, T, Self>,
     ) -> Result<AnyPacked> {
-        with_dense_device!(self, device => {
+        with_device!(self, device => {
             device.launch_prune24(matrix(device, dense)?, ranking(device, by)?).map(AnyPacked::new)
         })
     }
@@ -21,7 +21,7 @@ impl Sparse24Ops for AnyDevice {
         by: Ranking<'_, T, Self>,
         out: &mut AnyPacked,
     ) -> Result<()> {
-        with_dense_device!(self, device => {
+        with_device!(self, device => {
             let out = out.weights.open_mut(device, "out")?;
             device.launch_prune24_into(matrix(device, dense)?, ranking(device, by)?, out)
         })
@@ -31,7 +31,7 @@ impl Sparse24Ops for AnyDevice {
         &self,
         dense: Matrix<'_, T, Self>,
     ) -> Result<Option<[usize; 2]>> {
-        with_dense_device!(self, device => device.find_crowded_group(matrix(device, dense)?))
+        with_device!(self, device => device.find_crowded_group(matrix(device, dense)?))
     }
 
     fn launch_decompress24<T: Element>(
@@ -39,18 +39,18 @@ impl Sparse24Ops for AnyDevice {
         packed: &AnyPacked,
         out: MatrixMut<'_, T, Self>,
     ) -> Result<()> {
-        with_dense_device!(self, device => {
+        with_device!(self, device => {
             let out = MatrixMut { shape: out.shape, elements: output(device, out.elements)? };
             device.launch_decompress24(packed.weights.open(device, "weights")?, out)
         })
     }
 
     fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<AnyPacked> {
-        with_dense_device!(self, device => device.pack_exchange(weights).map(AnyPacked::new))
+        with_device!(self, device => device.pack_exchange(weights).map(AnyPacked::new))
     }
 
     fn unpack_exchange<T: Element>(&self, packed: &AnyPacked) -> Result<(Vec<T>, Vec<u32>)> {
-        with_dense_device!(self, device => device.unpack_exchange(packed.weights.open(device, "weights")?))
+        with_device!(self, device => device.unpack_exchange(packed.weights.open(device, "weights")?))
     }
 }
 
