@@ -91,31 +91,39 @@ impl<T: Element> CsrMatrix<T> {
     }
 
     fn sort_and_sum(&mut self, first_row: usize) -> Result<()> {
-        let mut entries: Vec<(u32, T)> = Vec::new();
+        // Each entry's column above its place, so that an unstable sort keeps repeats in order.
+        let (mut keys, mut values) = (Vec::<u128>::new(), Vec::<T>::new());
         let mut start = self.offsets[first_row] as usize;
         let mut kept = start;
         for offset in &mut self.offsets[first_row + 1..] {
-            let end = *offset as usize;
-            entries.clear();
-            entries
-                .try_reserve(end - start)
-                .map_err(|_| Error::out_of_memory::<(u32, T)>(end - start))?;
-            entries.extend(
-                self.columns[start..end]
-                    .iter()
-                    .copied()
-                    .zip(self.values[start..end].iter().copied()),
-            );
-            entries.sort_by_key(|&(column, _)| column);
-            for run in entries.chunk_by(|left, right| left.0 == right.0) {
-                self.columns[kept] = run[0].0;
-                self.values[kept] = match run {
-                    [(_, only)] => *only,
-                    _ => T::from_f64(run.iter().map(|(_, value)| value.to_f64()).sum()),
-                };
-                kept += 1;
+            let row = start..*offset as usize;
+            start = row.end;
+            if self.columns[row.clone()].is_sorted_by(|left, right| left < right) {
+                if kept < row.start {
+                    self.columns.copy_within(row.clone(), kept);
+                    self.values.copy_within(row.clone(), kept);
+                }
+                kept += row.len();
+            } else {
+                keys.clear();
+                values.clear();
+                let reserved = keys.try_reserve(row.len()).and(values.try_reserve(row.len()));
+                reserved.map_err(|_| Error::out_of_memory::<(u128, T)>(row.len()))?;
+                values.extend_from_slice(&self.values[row.clone()]);
+                let columns = self.columns[row].iter().zip(0..);
+                keys.extend(columns.map(|(&column, place)| u128::from(column) << 64 | place));
+                keys.sort_unstable();
+                let value = |&key: &u128| values[key as usize];
+                for run in keys.chunk_by(|left, right| left >> 64 == right >> 64) {
+                    self.columns[kept] = (run[0] >> 64) as u32;
+                    self.values[kept] = match run {
+                        [only] => value(only),
+                        _ => T::from_f64(run.iter().map(|key| value(key).to_f64()).sum()),
+                    };
+                    kept += 1;
+                }
             }
-            (start, *offset) = (end, kept as u64);
+            *offset = kept as u64;
         }
         self.columns.truncate(kept);
         self.values.truncate(kept);
@@ -149,6 +157,9 @@ pub(crate) fn check_pattern(
     }
     if offsets[0] != 0 {
         return Err(Error::invalid("offsets", format_args!("row 0 starting at {}", offsets[0]), 0));
+    }
+    if is_valid_and_sorted(width, offsets, columns) {
+        return Ok(None);
     }
     let nnz = columns.len() as u64;
     let mut first_unsorted = None;
@@ -184,4 +195,26 @@ pub(crate) fn check_pattern(
         ));
     }
     Ok(first_unsorted)
+}
+
+/// The usual case, at the speed of memory: with no loop for each row, and no branch on a column.
+fn is_valid_and_sorted(width: usize, offsets: &[u64], columns: &[u32]) -> bool {
+    // Small enough to count in 32-bit lanes, and to stay in the cache for the second look.
+    const BLOCK: usize = 4096;
+    if offsets.last() != Some(&(columns.len() as u64)) || !offsets.is_sorted() {
+        return false;
+    }
+    let mut falls = 0;
+    for start in (0..columns.len()).step_by(BLOCK) {
+        let block = &columns[start..columns.len().min(start + BLOCK + 1)];
+        if block.iter().fold(false, |outside, &column| outside | (column >= width as u32)) {
+            return false;
+        }
+        let pairs = block.iter().zip(&block[1..]);
+        falls += pairs.map(|(left, right)| u32::from(left >= right)).sum::<u32>() as usize;
+    }
+    // The rows are sorted if the columns fall only where a row starts.
+    let later_rows = offsets.array_windows().filter(|&&[start, end]| 0 < start && start < end);
+    let falls_at = |start: usize| usize::from(columns[start - 1] >= columns[start]);
+    falls == later_rows.map(|&[start, _]| falls_at(start as usize)).sum()
 }
