@@ -10,7 +10,6 @@ pub struct Module {
 }
 
 #[repr(C, align(16))]
-#[allow(dead_code)]
 struct Aligned<Bytes: ?Sized>(Bytes);
 
 macro_rules! modules {
@@ -24,4 +23,6 @@ macro_rules! modules {
     )*};
 }
 
-modules! {}
+modules! {
+    SPGEMM = "spgemm",
+}

@@ -8,6 +8,7 @@ use sparsefuse_core::{Error, Result};
 use crate::Cuda;
 use crate::driver::{Check, Event, SideStream, Stream};
 use crate::launch::Functions;
+use crate::spgemm::Mailbox;
 use crate::workspace::Workspaces;
 
 /// What the calls on one device handle share, one call at a time.
@@ -17,6 +18,7 @@ pub(crate) struct State {
     /// For set-up work that must stay out of a graph capture.
     pub side: SideStream,
     pub event: Event,
+    pub mailbox: Option<Mailbox>,
     /// Kept here so that its storage is reused.
     debts: Vec<Debt>,
 }
@@ -40,6 +42,7 @@ impl State {
             workspaces: Workspaces::default(),
             side: SideStream::new()?,
             event: Event::new()?,
+            mailbox: None,
             debts: Vec::new(),
         })
     }

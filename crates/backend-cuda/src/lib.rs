@@ -19,6 +19,7 @@ mod device;
 mod driver;
 mod launch;
 mod pool;
+mod spgemm;
 mod timing;
 mod workspace;
 
