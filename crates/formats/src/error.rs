@@ -20,7 +20,8 @@ pub enum FileError {
         cause: String,
     },
     /// The file breaks its format, or lacks what was asked for.
-    #[error("{0}")]
+    // The text may quote the file, which must not break the line or steer a terminal.
+    #[error("{}", .0.replace(char::is_control, "\u{FFFD}"))]
     Format(String),
     /// The data breaks a matrix's rules, or does not fit in memory.
     #[error(transparent)]

@@ -93,6 +93,7 @@ fn damaged_packed_weights_are_refused_with_their_cause() {
         (&12i64.to_le_bytes(), &16i64.to_le_bytes(), "expected F32 [2, 8]"),
         (&12i64.to_le_bytes(), &(-12i64).to_le_bytes(), "negative"),
         (&12i64.to_le_bytes(), &i64::MAX.to_le_bytes(), "memory can index"),
+        (b"F32", br"F\n", "unknown variant `F\u{FFFD}`"),
         (b"F32", b"I32", "as I32 [2, 6], expected F32"),
         (&[0x35, 0x09], &[0x35], "found 67 bytes of data, expected 68"),
         (&[0, 0, 0, b'{'], &[0, 0, 1, b'{'], "claims a header of"),

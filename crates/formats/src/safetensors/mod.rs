@@ -63,7 +63,7 @@ impl TensorSpec {
 
 impl fmt::Display for TensorSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "`{}` as {} {:?}", self.name.escape_debug(), self.stored_type, self.shape)
+        write!(f, "`{}` as {} {:?}", self.name, self.stored_type, self.shape)
     }
 }
 

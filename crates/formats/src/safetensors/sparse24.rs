@@ -89,9 +89,8 @@ impl Reader {
         match self.metadata().get(SPARSE24_VERSION_KEY) {
             Some(version) if !matches!(version.parse(), Ok(1..=SPARSE24_VERSION)) => {
                 Err(FileError::Format(format!(
-                    "found 2:4 format version {}, expected at most {SPARSE24_VERSION}; \
-                     a newer sparsefuse may read it",
-                    version.escape_debug()
+                    "found 2:4 format version {version}, expected at most {SPARSE24_VERSION}; \
+                     a newer sparsefuse may read it"
                 )))
             }
             _ => Ok(()),
