@@ -21,7 +21,8 @@ fn main() -> ExitCode {
 
     #[cfg(feature = "any")]
     if let Some(mut tests) = suite.open("any", sparsefuse::AnyDevice::auto) {
-        tests.all();
+        // The device inside has had its kernels forced under its own name.
+        tests.memory().matmul_forcing(&[]).spgemm();
     }
 
     suite.run()

@@ -146,8 +146,16 @@ impl<D: Device> Tests<'_, D> {
     where
         D: Sparse24Ops,
     {
+        self.matmul_forcing(&self.device.gemm_kernels())
+    }
+
+    /// As [`matmul`](Self::matmul), but forces only `kernels`.
+    pub fn matmul_forcing(&mut self, kernels: &[&'static str]) -> &mut Self
+    where
+        D: Sparse24Ops,
+    {
         let subjects = matmul::subjects(&self.device);
-        matmul::register(&mut self.group, &subjects, &self.device.gemm_kernels());
+        matmul::register(&mut self.group, &subjects, kernels);
         prune::register(&mut self.group, &subjects);
         self
     }
