@@ -1,1 +1,9 @@
-//! Benchmarks of sparsefuse, alone and beside its peers.
+//! What the benchmarks share: sparse inputs, and the cases that the peer scripts ask for.
+
+pub mod cases;
+#[cfg(feature = "gemm-peer")]
+mod gemm_peer;
+pub mod matrices;
+
+/// A result whose error is only ever printed.
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

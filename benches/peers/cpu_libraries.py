@@ -1,0 +1,173 @@
+"""Times OpenBLAS, MKL, GraphBLAS and SciPy on all cores."""
+
+import ctypes
+import functools
+import importlib.metadata
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import Csr, Shape
+from report import Timing
+
+Array = NDArray[Any]
+Call = Callable[[], object]
+Gemm = Callable[[Array, Array, Array], Call]
+
+SAMPLES = 15
+PATIENCE_S = 0.4
+SHORTEST_SAMPLE_S = 0.003
+# OpenMP and OpenBLAS threads spin this long after a call, and would slow the next library.
+SPIN_S = 0.25
+
+ROW_MAJOR, NO_TRANSPOSE, TRANSPOSE = 101, 111, 112
+SPARSE_NO_TRANSPOSE, SPARSE_BASE_ZERO = 10, 0
+
+
+def median_us(calls: Sequence[Call]) -> float:
+    """The time of one of `calls`, which take turns. A result is freed off the clock."""
+    turns = itertools.cycle(calls)
+
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        for call in itertools.islice(turns, count):
+            _result = call()
+        return (time.perf_counter() - start) / count
+
+    warm_up = sample(1)
+    if warm_up < PATIENCE_S:
+        warm_up = sample(1)
+    count = max(1, int(SHORTEST_SAMPLE_S / warm_up))
+    samples = min(max(int(PATIENCE_S / (warm_up * count)), 3), SAMPLES)
+    return statistics.median(sample(count) for _ in range(samples)) * 1e6
+
+
+@functools.cache
+def mkl() -> ctypes.CDLL:
+    files = importlib.metadata.files("mkl") or []
+    return ctypes.CDLL(str(next(file for file in files if "mkl_rt." in file.name).locate()))
+
+
+def address(array: Array) -> ctypes.c_void_p:
+    return array.ctypes.data_as(ctypes.c_void_p)
+
+
+def openblas_gemm(x: Array, w: Array, out: Array) -> Call:
+    return functools.partial(np.matmul, x, w.T, out)
+
+
+def mkl_gemm(x: Array, w: Array, out: Array) -> Call:
+    (m, k), n = x.shape, len(w)
+    gemm = mkl().cblas_sgemm if x.dtype == np.float32 else mkl().cblas_dgemm
+    real = ctypes.c_float if x.dtype == np.float32 else ctypes.c_double
+    operands = real(1), address(x), k, address(w), k, real(0), address(out), n
+    return functools.partial(gemm, ROW_MAJOR, NO_TRANSPOSE, TRANSPOSE, m, n, k, *operands)
+
+
+@functools.cache
+def call_overhead_us(gemm: Gemm) -> float:
+    """What Python adds to a call, taken as all of the time of a 1 x 1 x 1 product."""
+    return median_us([gemm(np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1)))])
+
+
+def aligned(values: Array) -> Array:
+    """A copy that starts on a cache line, as our tensors do."""
+    raw = np.empty(values.nbytes + 64, np.uint8)
+    copy = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[:] = values
+    return copy
+
+
+@functools.cache
+def dense(gemm: Gemm, dtype: str, shape: Shape, copies: int) -> Timing:
+    """The bare x @ w.T into a given output."""
+    m, n, k = shape
+    random, real = np.random.default_rng(1), {"f32": np.float32, "f64": np.float64}[dtype]
+    x, w, out = (
+        aligned(random.standard_normal(size, np.float32).astype(real))
+        for size in [(m, k), (n, k), (m, n)]
+    )
+    weights = [w] + [aligned(w) for _ in range(copies - 1)]
+    us = median_us([gemm(x, copy, out) for copy in weights])
+    np.testing.assert_allclose(out[-1], (w * x[-1]).sum(axis=1), atol=1e-3 * k**0.5)
+    time.sleep(SPIN_S)
+    return Timing(us - call_overhead_us(gemm))
+
+
+def succeed(status: int) -> None:
+    if status != 0:
+        raise RuntimeError(f"MKL's sparse status is {status}")
+
+
+class MklMatrix:
+    def __init__(self, borrowed: Csr = None) -> None:
+        self.handle = ctypes.c_void_p()
+        if borrowed is not None:
+            arrays = borrowed.indptr, borrowed.indptr[1:], borrowed.indices, borrowed.data
+            create, out = mkl().mkl_sparse_d_create_csr, ctypes.byref(self.handle)
+            succeed(create(out, SPARSE_BASE_ZERO, *borrowed.shape, *map(address, arrays)))
+
+    def __del__(self) -> None:
+        if self.handle:
+            mkl().mkl_sparse_destroy(self.handle)
+
+    def __matmul__(self, right: "MklMatrix") -> "MklMatrix":
+        product = MklMatrix()
+        out = ctypes.byref(product.handle)
+        succeed(mkl().mkl_sparse_spmm(SPARSE_NO_TRANSPOSE, self.handle, right.handle, out))
+        succeed(mkl().mkl_sparse_order(product.handle))
+        return product
+
+    def nnz(self) -> int:
+        base, rows, width = (ctypes.c_int() for _ in range(3))
+        starts, ends, columns, values = (ctypes.POINTER(ctypes.c_int)() for _ in range(4))
+        outputs = map(ctypes.byref, [base, rows, width, starts, ends, columns, values])
+        succeed(mkl().mkl_sparse_d_export_csr(self.handle, *outputs))
+        return int(ends[rows.value - 1])
+
+
+def sparse_timing(multiply: Call, entries: Callable[[Any], int]) -> Timing:
+    counts: list[int] = []
+
+    def call() -> object:
+        product = multiply()
+        # The first call is the warm-up, so this is never timed.
+        if not counts:
+            counts.append(entries(product))
+        return product
+
+    us = median_us([call])
+    time.sleep(SPIN_S)
+    return Timing(us, nnz=counts[0])
+
+
+def mkl_spgemm(a: Csr, b: Csr) -> Timing:
+    left, right = MklMatrix(a), MklMatrix(b)
+    return sparse_timing(lambda: left @ right, MklMatrix.nnz)
+
+
+def graphblas_spgemm(a: Csr, b: Csr) -> Timing:
+    import graphblas
+
+    left, right = map(graphblas.io.from_scipy_sparse, [a, b])
+
+    def multiply() -> object:
+        product = left.mxm(right).new()
+        product.wait()  # Sorts the columns.
+        return product
+
+    return sparse_timing(multiply, lambda product: product.nvals)
+
+
+def scipy_spgemm(a: Csr, b: Csr) -> Timing:
+    def multiply() -> object:
+        product = a @ b
+        product.sort_indices()
+        return product
+
+    return sparse_timing(multiply, lambda product: product.nnz)

@@ -1,0 +1,175 @@
+"""Times sparsefuse's CUDA and wgpu devices beside cuBLASLt, cuSPARSELt and cuSPARSE."""
+
+import math
+
+import gpu_libraries as libraries
+from harness import BYTES, Run, Shape, build, fused_bytes, parser, run_sections
+from report import Target, Timing, attempt
+
+DENSE = [(m, 4096, 4096) for m in (1, 64, 256, 1024, 4096, 8192)]
+DENSE += [(m, 14336, 4096) for m in (1, 1024, 8192)]
+DENSE += [(16, 4096, 14336), (16384, 3072, 768), (65536, 256, 256)]
+UNTUNED_DENSE = [(8, 5120, 5120), (48, 11008, 4096), (384, 6144, 2048), (1576, 2304, 768)]
+UNTUNED_DENSE += [(3000, 5120, 13824), (12544, 384, 1536)]
+ODD = [(4095, 4097, 4099), (2048, 50257, 768)]
+UNTUNED_ODD = [(3001, 5003, 2047)]
+
+WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
+SPARSE24 = [(m, n, k) for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 8192)]
+UNTUNED_SPARSE24 = [(m, 11008, 4096) for m in (4, 40, 600)] + [(m, 5120, 13824) for m in (8, 3000)]
+
+WGPU_LARGE, UNTUNED_WGPU_LARGE = [(4096, 4096, 4096)], [(3000, 5120, 2048)]
+WGPU_FEW_TOKENS = [(m, n, k) for n, k in WEIGHTS[:2] for m in (1, 16)]
+UNTUNED_WGPU_FEW_TOKENS = [(4, 11008, 4096)]
+
+
+def cublas(run: Run, dtype: str, shape: Shape) -> dict[str, Timing]:
+    copies = run.copies(shape[1] * shape[2] * BYTES[dtype])
+    return {"cuBLAS": attempt(libraries.cublas, dtype, shape, copies)}
+
+
+def sparse24_bytes(n: int, k: int) -> int:
+    """Of 16-bit weights: half of the values, and one bit for each."""
+    return n * k + n * k // 8
+
+
+def dense(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    fused = Target("cuda dense 16-bit, full epilogue / bare cuBLAS", mean=1.0, each=0.9)
+    for dtype, listed, others in [("bf16", DENSE, UNTUNED_DENSE), ("f16", DENSE[1::3], [])]:
+        for name, shape, untuned in run.products("cuda dense", dtype, listed, others):
+            ours, moved = cuda.matmul(dtype, shape, "dense", fused=True), fused_bytes(dtype, shape)
+            floor = attempt(libraries.at_bandwidth, moved) if moved else None
+            run.report.compare([fused], name, ours, cublas(run, dtype, shape), untuned, floor)
+
+    for name, shape, untuned in run.products("cuda odd", "bf16", ODD, UNTUNED_ODD):
+        ours = cuda.matmul("bf16", shape, "dense", fused=True)
+        target = Target("cuda odd sizes, full epilogue / bare cuBLAS", each=3.0)
+        run.report.compare([target], name, ours, cublas(run, "bf16", shape), untuned)
+        m, n, k = (extent + -extent % 8 for extent in shape)
+        aligned = {"aligned": Timing(cuda.matmul("bf16", (m, n, k), "dense", fused=True).us)}
+        target = Target("cuda odd sizes / our next aligned shape", each=1 / 1.4)
+        run.report.compare([target], name, Timing(ours.us), aligned, untuned)
+
+    for dtype in ("f32", "f64"):
+        cubes = [(4096, 4096, 4096), (1024, 1024, 1024)]
+        for name, shape, untuned in run.products("cuda dense", dtype, cubes, [(1500, 3072, 2000)]):
+            targets = [
+                Target(f"cuda dense {dtype} / cuBLAS", mean=0.95 if dtype == "f64" else None)
+            ]
+            if dtype == "f32" and shape == cubes[0]:
+                targets.append(Target("cuda dense f32 4096^3 / cuBLAS", each=2.0))
+            ours = cuda.matmul(dtype, shape, "dense", fused=False)
+            run.report.compare(targets, name, ours, cublas(run, dtype, shape), untuned)
+
+
+def sparse24(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    cusparselt = libraries.CusparseLt(run.options.search_seconds)
+    for name, shape, untuned in run.products("cuda 2:4", "bf16", SPARSE24, UNTUNED_SPARSE24):
+        m, n, k = shape
+        ours = cuda.matmul("bf16", shape, "sparse24", fused=False)
+        if m <= 64:
+            targets = [Target("cuda 2:4, 1-64 tokens / cuBLAS dense", mean=1.7)]
+            targets += [Target("cuda 2:4, 1-16 tokens / cuBLAS dense", mean=1.8)] * (m <= 16)
+            run.report.compare(targets, name, Timing(ours.us), cublas(run, "bf16", shape), untuned)
+            targets = [Target("cuda 2:4, 1-64 tokens / cuSPARSELt", mean=2.0)]
+        else:
+            targets = [Target("cuda 2:4, 256 tokens and up / cuSPARSELt", mean=1.2)]
+            if shape == max(SPARSE24, key=math.prod):
+                targets.append(Target("cuda 2:4, the largest / cuSPARSELt", each=1.2))
+        peer = attempt(cusparselt.product, shape, run.copies(sparse24_bytes(n, k)))
+        run.report.compare(targets, name, ours, {"cuSPARSELt": peer}, untuned)
+
+
+def prune(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    cases = run.select(lambda w: f"cuda prune bf16 {w[0]}x{w[1]}", WEIGHTS[:2], [(5120, 13824)])
+    for name, (n, k), untuned in cases:
+        ours = cuda.time("prune", dtype="bf16", shape=(n, k))
+        bandwidth = {"bandwidth": attempt(libraries.at_bandwidth, ours.bytes)}
+        run.report.compare(
+            [Target("cuda prune / bandwidth", each=0.7)], name, ours, bandwidth, untuned
+        )
+        peer = {"cuSPARSELt compress": attempt(libraries.cusparselt_compress, n, k)}
+        run.report.compare(
+            [Target("cuda prune / cuSPARSELt's compress alone")], name, ours, peer, untuned
+        )
+
+
+def latency(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    for name, dtype, _ in run.select(lambda dtype: f"cuda latency {dtype} 8x8x8", ["bf16", "f32"]):
+        target, ours = (
+            Target("cuda small call, host time / 5 us", each=1.0),
+            cuda.time("latency", dtype=dtype),
+        )
+        run.report.compare([target], name, ours, {"limit": Timing(5.0)})
+
+
+def wgpu(run: Run) -> None:
+    if not (device := run.ours.get("wgpu")):
+        return
+    for name, shape, untuned in run.products("wgpu dense", "f32", WGPU_LARGE, UNTUNED_WGPU_LARGE):
+        target, ours = (
+            Target("wgpu f32 / cuBLAS", each=0.7),
+            device.matmul("f32", shape, "dense", False),
+        )
+        run.report.compare([target], name, ours, cublas(run, "f32", shape), untuned)
+    for name, shape, untuned in run.products("wgpu dense", "f16", WGPU_LARGE, UNTUNED_WGPU_LARGE):
+        target, ours = (
+            Target("wgpu f16 / 200 TFLOP/s", each=1.0),
+            device.matmul("f16", shape, "dense", False),
+        )
+        run.report.compare(
+            [target], name, ours, {"200 TFLOP/s": Timing(2 * math.prod(shape) / 200e6)}, untuned
+        )
+    for form in ("dense", "sparse24"):
+        target = Target(f"wgpu f16 {form}, 1-16 tokens / bandwidth", each=0.7)
+        for name, shape, untuned in run.products(
+            f"wgpu {form}", "f16", WGPU_FEW_TOKENS, UNTUNED_WGPU_FEW_TOKENS
+        ):
+            m, n, k = shape
+            moved = 2 * m * (n + k) + (2 * n * k if form == "dense" else sparse24_bytes(n, k))
+            bandwidth = {"bandwidth": attempt(libraries.at_bandwidth, moved)}
+            run.report.compare(
+                [target], name, device.matmul("f16", shape, form, False), bandwidth, untuned
+            )
+
+
+def spgemm(run: Run) -> None:
+    targets = {
+        "cuda": Target("cuda SpGEMM / cuSPARSE", mean=5.0, each=2.0),
+        "wgpu": Target("wgpu SpGEMM / cuSPARSE", mean=1.0),
+    }
+    for name, source, untuned in run.matrices():
+        peers = run.ours["cpu"].spgemm_peers(source, {"cuSPARSE": libraries.cusparse})
+        for device in run.options.devices:
+            ours = run.ours[device].time("spgemm", source=source)
+            run.report.compare([targets[device]], f"{device} {name}", ours, peers, untuned)
+
+
+if __name__ == "__main__":
+    sections = {f.__name__: f for f in (dense, sparse24, prune, latency, wgpu, spgemm)}
+    arguments = parser(__doc__, sections, rotate_mib=256)
+    arguments.add_argument(
+        "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]
+    )
+    arguments.add_argument(
+        "--search-seconds", type=float, default=25, help="for all cuSPARSELt searches"
+    )
+    options = arguments.parse_args()
+    binary = options.binary or build(options.devices)
+    # The CPU device only hands the matrices to cuSPARSE.
+    run_sections(
+        options,
+        sections,
+        binary,
+        [*options.devices, "cpu"],
+        libraries.SAMPLES,
+        libraries.PATIENCE_S,
+    )

@@ -1,0 +1,31 @@
+//! Our side of the peer scripts: `time-cases DEVICE` prints the device's name, then answers each line
+//! of JSON on its input with one on its output.
+
+use serde_json::{Value, json};
+use sparsefuse::prelude::*;
+use sparsefuse_benches::Result;
+use sparsefuse_benches::cases::Request;
+
+fn main() {
+    if let Err(error) = serve(&std::env::args().nth(1).unwrap_or_default()) {
+        reply(Err(error));
+        std::process::exit(1);
+    }
+}
+
+fn serve(name: &str) -> Result<()> {
+    let device = &match name {
+        "cpu-unpooled" => AnyDevice::Cpu(Cpu::with_pool_limit(0)),
+        _ => AnyDevice::open(name.parse()?)?,
+    };
+    reply(Ok(json!({ "name": device.name() })));
+    for line in std::io::stdin().lines() {
+        let request = serde_json::from_str::<Request>(&line?);
+        reply(request.map_err(Into::into).and_then(|request| request.answer(device)));
+    }
+    Ok(())
+}
+
+fn reply(answer: Result<Value>) {
+    println!("{}", answer.unwrap_or_else(|error| json!({ "error": error.to_string() })));
+}

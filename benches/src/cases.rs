@@ -1,0 +1,156 @@
+//! The requests that `time-cases` answers.
+
+use std::hint::black_box;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rayon::prelude::*;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use sparsefuse::prelude::*;
+use sparsefuse::with_element;
+use sparsefuse_cli::timing::{
+    MatmulCase, Method, NormalMatrix, WeightForm, time_prune, time_spgemm,
+};
+
+use crate::Result;
+use crate::matrices::Source;
+
+/// A case, and how to time it.
+#[derive(Debug, Deserialize)]
+pub struct Request {
+    #[serde(flatten)]
+    case: Case,
+    rotation_bytes: usize,
+    samples: usize,
+    patience_s: f64,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum Case {
+    /// `fused` adds a bias, GELU and a residual.
+    Matmul {
+        dtype: String,
+        extents: [usize; 3],
+        weights: Form,
+        fused: bool,
+    },
+    Prune {
+        dtype: String,
+        shape: [usize; 2],
+    },
+    Spgemm {
+        source: Source,
+    },
+    /// The host's time for an 8 × 8 × 8 product into a given output.
+    Latency {
+        dtype: String,
+    },
+    /// Writes a matrix for the peers: `offsets`, `columns` and `values` files of native numbers.
+    Export {
+        source: Source,
+        folder: PathBuf,
+    },
+    /// A copy in host memory that reads and writes `bytes` in all.
+    HostCopy {
+        bytes: usize,
+    },
+    #[cfg(feature = "gemm-peer")]
+    GemmCrate {
+        dtype: String,
+        extents: [usize; 3],
+    },
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Form {
+    Dense,
+    Prepacked,
+    Sparse24,
+}
+
+impl Request {
+    /// Runs the case. Times are median microseconds, under the key `us`.
+    pub fn answer(self, device: &AnyDevice) -> Result<Value> {
+        let patience = Duration::try_from_secs_f64(self.patience_s)?;
+        let method =
+            Method { rotation_bytes: self.rotation_bytes, samples: self.samples, patience };
+        Ok(match self.case {
+            Case::Matmul { dtype, extents: [m, n, k], weights, fused } => {
+                let weights = match weights {
+                    Form::Dense => WeightForm::Dense,
+                    Form::Prepacked => WeightForm::Prepacked,
+                    Form::Sparse24 => WeightForm::Sparse24,
+                };
+                let activation = if fused { Activation::Gelu } else { Activation::None };
+                let bare = MatmulCase::new(m, n, k);
+                let case = MatmulCase { weights, bias: fused, activation, residual: fused, ..bare };
+                let timed = with_element!(dtype.parse()?, T => case.time::<T, _>(device, method)?);
+                json!({ "us": timed.median_us, "note": timed.kernel })
+            }
+            Case::Prune { dtype, shape } => {
+                let timed =
+                    with_element!(dtype.parse()?, T => time_prune::<T, _>(device, shape, method)?);
+                json!({ "us": timed.median_us, "bytes": timed.bytes })
+            }
+            Case::Spgemm { source } => {
+                let timed = time_spgemm(device, &source.matrix()?, method)?;
+                json!({ "us": timed.median_us, "nnz": timed.nnz })
+            }
+            Case::Latency { dtype } => {
+                let us = with_element!(dtype.parse()?, T => match device {
+                    // `AnyDevice`'s dispatch would show in so short a call.
+                    AnyDevice::Cpu(cpu) => latency::<T, _>(cpu, method)?,
+                    _ => latency::<T, _>(device, method)?,
+                });
+                json!({ "us": us })
+            }
+            Case::Export { source, folder } => {
+                let matrix = source.matrix()?;
+                std::fs::write(folder.join("offsets"), bytemuck::cast_slice(matrix.offsets()))?;
+                std::fs::write(folder.join("columns"), bytemuck::cast_slice(matrix.columns()))?;
+                std::fs::write(folder.join("values"), bytemuck::cast_slice(matrix.values()))?;
+                json!({ "shape": matrix.shape() })
+            }
+            Case::HostCopy { bytes } => json!({ "us": host_copy(bytes, method)? }),
+            #[cfg(feature = "gemm-peer")]
+            Case::GemmCrate { dtype, extents } => {
+                json!({ "us": crate::gemm_peer::time(dtype.parse()?, extents, method)? })
+            }
+        })
+    }
+}
+
+fn latency<T: Element, D: Backend>(device: &D, method: Method) -> Result<f64> {
+    // Few enough that a GPU's queue never fills and blocks the host.
+    const CALLS: u32 = 200;
+    const SAMPLES: usize = 101;
+    // The same product, for the check of its result.
+    MatmulCase::new(8, 8, 8)
+        .time::<T, _>(device, Method { rotation_bytes: 0, samples: 1, ..method })?;
+    let operand = |seed| NormalMatrix::<T>::new([8, 8], 1.0, seed).upload(device);
+    let (x, w, mut out) = (operand(1)?, operand(2)?, operand(3)?);
+    let mut times = Vec::new();
+    for _ in 0..SAMPLES {
+        let start = Instant::now();
+        for _ in 0..CALLS {
+            device.matmul(black_box(&x), black_box(&w).t()).run_into(black_box(&mut out))?;
+        }
+        times.push(start.elapsed());
+        device.synchronize()?;
+    }
+    times.sort_unstable();
+    Ok(times[SAMPLES / 2].as_secs_f64() * 1e6 / f64::from(CALLS))
+}
+
+fn host_copy(bytes: usize, method: Method) -> Result<f64> {
+    const PIECE: usize = 1 << 20;
+    let (from, mut to) = (vec![1u8; bytes / 2], vec![0u8; bytes / 2]);
+    Ok(method.time_queued(&Cpu::new(), 1, &mut |_| {
+        let pieces = black_box(&mut to).par_chunks_mut(PIECE).zip(from.par_chunks(PIECE));
+        pieces.for_each(|(to, from)| to.copy_from_slice(from));
+        Ok(())
+    })?)
+}

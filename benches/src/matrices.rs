@@ -1,0 +1,114 @@
+//! The SpGEMM inputs: seeded families, and Matrix Market files.
+
+use std::path::PathBuf;
+
+use fastrand::Rng;
+use serde::Deserialize;
+use sparsefuse::prelude::*;
+
+use crate::Result;
+
+/// Where a matrix's pattern comes from.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "family", rename_all = "snake_case")]
+pub enum Source {
+    /// A regular grid whose points are coupled to their neighbours.
+    Stencil {
+        /// Points along each axis.
+        side: usize,
+        /// The number of axes.
+        axes: u32,
+        /// Whether diagonal neighbours count: 9 or 27 points in place of 5 or 7.
+        diagonals: bool,
+    },
+    /// A square matrix with columns drawn uniformly.
+    Uniform {
+        /// The number of rows.
+        rows: usize,
+        /// Draws for each row.
+        per_row: usize,
+    },
+    /// A power-law graph, with the Graph500 quadrant weights.
+    Rmat {
+        /// There are `2^scale` rows.
+        scale: u32,
+        /// Edges drawn for each row, on average.
+        per_row: usize,
+    },
+    /// A Matrix Market file.
+    File {
+        /// Plain or gzipped.
+        path: PathBuf,
+    },
+}
+
+impl Source {
+    /// The pattern, with values from 0.5 to 1.5. No sum cancels, so every library keeps the same entries.
+    pub fn matrix(&self) -> Result<CsrMatrix<f64>> {
+        let mut random = Rng::with_seed(1);
+        let pattern = match *self {
+            Self::Stencil { side, axes, diagonals } => stencil(side, axes, diagonals)?,
+            Self::Uniform { rows, per_row } => square(rows, |_, columns| {
+                columns.extend((0..per_row).map(|_| random.usize(..rows) as u32));
+            })?,
+            Self::Rmat { scale, per_row } => rmat(scale, per_row, &mut random)?,
+            Self::File { ref path } => sparsefuse::formats::matrix_market::read(path)?,
+        };
+        let shape = pattern.shape();
+        let (offsets, columns, mut values) = pattern.into_parts();
+        values.fill_with(|| 0.5 + random.f64());
+        Ok(CsrMatrix::new(shape, offsets, columns, values)?)
+    }
+}
+
+fn square(rows: usize, mut push_row: impl FnMut(usize, &mut Vec<u32>)) -> Result<CsrMatrix<f64>> {
+    let (mut offsets, mut columns) = (vec![0], Vec::new());
+    for row in 0..rows {
+        push_row(row, &mut columns);
+        offsets.push(columns.len() as u64);
+    }
+    let values = vec![0.0; columns.len()];
+    Ok(CsrMatrix::new([rows, rows], offsets, columns, values)?)
+}
+
+fn stencil(side: usize, axes: u32, diagonals: bool) -> Result<CsrMatrix<f64>> {
+    square(side.pow(axes), |point, columns| {
+        let first = columns.len();
+        columns.push(point as u32);
+        for stride in (0..axes).map(|axis| side.pow(axis)) {
+            let place = point / stride % side;
+            for from in first..if diagonals { columns.len() } else { first + 1 } {
+                let (from, stride) = (columns[from], stride as u32);
+                columns.extend((place > 0).then(|| from - stride));
+                columns.extend((place + 1 < side).then(|| from + stride));
+            }
+        }
+    })
+}
+
+fn rmat(scale: u32, per_row: usize, random: &mut Rng) -> Result<CsrMatrix<f64>> {
+    let mut rows = vec![Vec::new(); 1 << scale];
+    for _ in 0..per_row << scale {
+        let (row, column) = (0..scale).fold((0, 0), |(row, column), _| match random.u8(..100) {
+            0..57 => (2 * row, 2 * column),
+            57..76 => (2 * row, 2 * column + 1),
+            76..95 => (2 * row + 1, 2 * column),
+            _ => (2 * row + 1, 2 * column + 1),
+        });
+        rows[row].push(column);
+    }
+    square(rows.len(), |row, columns| columns.append(&mut rows[row]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stencils_have_the_textbook_number_of_entries() {
+        let nnz =
+            |axes, diagonals| Source::Stencil { side: 6, axes, diagonals }.matrix().unwrap().nnz();
+        assert_eq!(nnz(2, false), 5 * 36 - 4 * 6);
+        assert_eq!(nnz(3, true), (3 * 6 - 2usize).pow(3));
+    }
+}
