@@ -1,5 +1,6 @@
 //! `sparsefuse prune`. One tensor at a time is read, pruned on the device and written.
 
+mod energy;
 mod layers;
 mod report;
 
@@ -8,12 +9,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use glob::Pattern;
-use rayon::prelude::*;
 use sparsefuse::formats::safetensors::{Metadata, Reader, TensorSpec, Writer};
 use sparsefuse::{Backend, DType, Element, Sparse24Ext, with_element};
 
+use self::energy::{Energy, sum_of_squares};
 use self::layers::{Layer, Order, Role};
-use self::report::{Energy, Report};
+use self::report::Report;
 use crate::console::{self, Destination};
 
 /// The metadata key of the packed layers, as a JSON list, whose source was stored `[in, out]`.
@@ -134,16 +135,4 @@ impl Args {
         };
         Ok(Energy { kept, total })
     }
-}
-
-fn sum_of_squares<T: Element>(values: &[T]) -> f64 {
-    let sum_chunk = |chunk: &[T]| {
-        // Separate sums let the loop run on vectors.
-        let mut sums = [0.0; 8];
-        for eight in chunk.chunks(8) {
-            sums.iter_mut().zip(eight).for_each(|(sum, value)| *sum += value.to_f64().powi(2));
-        }
-        sums.iter().sum::<f64>()
-    };
-    values.par_chunks(1 << 16).map(sum_chunk).sum()
 }

@@ -4,20 +4,8 @@ use std::path::Path;
 
 use sparsefuse::formats::safetensors::TensorSpec;
 
+use super::energy::Energy;
 use super::layers::Order;
-
-/// Sums of squared weights, after and before pruning.
-#[derive(Clone, Copy, Default)]
-pub struct Energy {
-    pub kept: f64,
-    pub total: f64,
-}
-
-impl Energy {
-    fn percent(self) -> f64 {
-        if self.total == 0.0 { 100.0 } else { 100.0 * self.kept / self.total }
-    }
-}
 
 #[derive(Default)]
 pub struct Report {
