@@ -25,4 +25,12 @@ macro_rules! modules {
 
 modules! {
     SPGEMM = "spgemm",
+    GEMM_AMPERE = "gemm_ampere",
+    GEMM_BF16_SM90 = "gemm_bf16_sm90",
+    GEMM_F16_SM90 = "gemm_f16_sm90",
+    GEMM_F32_SM90 = "gemm_f32_sm90",
+    GEMM_STREAM = "gemm_stream",
+    GEMM_WIDE = "gemm_wide",
+    REPACK = "repack",
+    SPARSE24 = "sparse24",
 }

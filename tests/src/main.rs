@@ -13,7 +13,7 @@ fn main() -> ExitCode {
 
     #[cfg(feature = "cuda")]
     if let Some(mut tests) = suite.open("cuda", || sparsefuse_backend_cuda::Cuda::new(0)) {
-        tests.memory();
+        tests.memory().matmul();
     }
 
     #[cfg(feature = "cuda")]

@@ -12,19 +12,21 @@
 //! The default feature `standalone` tells cudarc how to find the driver. Turn it off where another
 //! crate configures cudarc, as candle does.
 
-#![allow(dead_code)]
-
 mod call;
 mod device;
 mod driver;
+mod gemm;
 mod launch;
 mod pool;
+mod sparse24;
 mod spgemm;
 mod timing;
 mod workspace;
 
 pub use cudarc;
 pub use device::Cuda;
+pub use gemm::CudaPrepacked;
+pub use sparse24::CudaPacked24;
 
 /// Everything that a program on this backend needs.
 pub mod prelude {

@@ -72,6 +72,13 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
         self
     }
 
+    /// Lets the device round f32 operands to TF32's 11 significant bits, where that is faster.
+    /// Sums stay in f32. Other types, and devices without such hardware, keep their precision.
+    pub fn allow_tf32(mut self) -> Self {
+        self.terms.allow_tf32 = true;
+        self
+    }
+
     /// Forces one of the device's [`kernels`](crate::MatmulExt::matmul_kernels). If it cannot run
     /// this product, running gives [`Error::Unsupported`](sparsefuse_core::Error::Unsupported).
     pub fn kernel(mut self, name: &'a str) -> Self {

@@ -22,6 +22,7 @@ pub(crate) struct Terms<'a, T: Element, D: GemmOps> {
     pub(crate) activation: Activation,
     pub(crate) residual: Option<View<'a, T, D>>,
     pub(crate) kernel: Option<&'a str>,
+    pub(crate) allow_tf32: bool,
     pub(crate) widened: bool,
 }
 
@@ -51,6 +52,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             activation: Activation::None,
             residual: None,
             kernel: None,
+            allow_tf32: false,
             widened: false,
         }
     }
@@ -225,6 +227,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
                     memory: &mut *memory,
                     at: launches.placement(launch, broadcast::OUT),
                 }),
+                allow_tf32: self.allow_tf32,
                 kernel: self.kernel,
             })
         })

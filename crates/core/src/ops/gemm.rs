@@ -52,6 +52,8 @@ pub struct Gemm<'a, T: Element, D: GemmOps> {
     pub epilogue: Epilogue<'a, T, D>,
     /// `[M, N]`.
     pub out: GemmOutput<'a, T, D>,
+    /// Whether f32 operands may be rounded to TF32. A backend may keep more bits.
+    pub allow_tf32: bool,
     /// A name from [`GemmOps::gemm_kernels`] to run instead of the backend's choice. If that kernel
     /// cannot run this call, the result is [`Error::Unsupported`](crate::Error::Unsupported).
     pub kernel: Option<&'a str>,

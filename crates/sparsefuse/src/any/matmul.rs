@@ -46,7 +46,7 @@ fn gemm<'a, T: Element, D: GemmOps>(
         let bias = any.bias.map(|any| operand(device, "gated_bias", &any)).transpose()?;
         Ok(Gating { weights: weights("gated", any.weights)?, bias })
     };
-    let Gemm { batches, m, n, k, kernel, .. } = call;
+    let Gemm { batches, m, n, k, allow_tf32, kernel, .. } = call;
     let Epilogue { alpha, beta, c, bias, activation, residual } = call.epilogue;
     Ok(Gemm {
         batches,
@@ -68,6 +68,7 @@ fn gemm<'a, T: Element, D: GemmOps>(
             GemmOutput::Same(any) => GemmOutput::Same(output(device, any)?),
             GemmOutput::F32(any) => GemmOutput::F32(output(device, any)?),
         },
+        allow_tf32,
         kernel,
     })
 }

@@ -1,0 +1,87 @@
+//! The product kernels that the images hold.
+
+use sparsefuse_core::DType;
+use sparsefuse_kernels::{self as images, Module};
+
+use crate::device::Facts;
+
+/// Rows of weights that a warpgroup or a block takes: two slabs of 64.
+pub(super) const PANEL: usize = 128;
+
+/// A design of kernel. The source that each names describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Family {
+    /// `hopper_cluster.cuh`.
+    Cluster,
+    /// `hopper_persistent.cuh`, on 16-bit operands.
+    Persistent,
+    /// The same, on f32 as three bf16 parts.
+    Parts,
+    /// The same, on f32 rounded to TF32.
+    Tf32,
+    /// `gemm_ampere.cu`.
+    Mma,
+    /// `gemm_wide.cu`.
+    Wide,
+    /// `gemm_stream.cu`.
+    Stream,
+}
+
+impl Family {
+    pub fn is_hopper(self) -> bool {
+        self.is_persistent() || self == Self::Cluster
+    }
+
+    pub fn is_persistent(self) -> bool {
+        matches!(self, Self::Persistent | Self::Parts | Self::Tf32)
+    }
+
+    pub fn module(self, dtype: DType) -> &'static Module {
+        match self {
+            Self::Cluster | Self::Persistent if dtype == DType::F16 => &images::GEMM_F16_SM90,
+            Self::Cluster | Self::Persistent => &images::GEMM_BF16_SM90,
+            Self::Parts | Self::Tf32 => &images::GEMM_F32_SM90,
+            Self::Mma => &images::GEMM_AMPERE,
+            Self::Wide => &images::GEMM_WIDE,
+            Self::Stream => &images::GEMM_STREAM,
+        }
+    }
+}
+
+/// A family at one tile size. The images hold it for each type and form of weights that it takes.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Kernel {
+    /// Also the start of its symbols, which end in the form and the type.
+    pub name: &'static str,
+    pub family: Family,
+    pub panels: usize,
+    pub tokens: usize,
+}
+
+macro_rules! kernels {
+    ($($family:ident $name:literal: $panels:literal x $($tokens:literal)*;)*) => {
+        &[$($(Kernel {
+            name: concat!($name, "_", $panels, "x", $tokens),
+            family: Family::$family,
+            panels: $panels,
+            tokens: $tokens,
+        },)*)*]
+    };
+}
+
+static KERNELS: &[Kernel] = kernels! {
+    Cluster "cluster": 1 x 8 16 32 64 128;
+    Persistent "persistent": 1 x 64 128 160 192 208;
+    Persistent "persistent": 2 x 64 128 160 192;
+    Parts "parts": 2 x 64 96;
+    Tf32 "tf32": 1 x 64 128;
+    Mma "mma": 1 x 16 64 128;
+    Wide "wide": 1 x 32 64 128;
+    Stream "stream": 1 x 1 4 8;
+};
+
+/// The kernels that a device can run.
+pub(super) fn on(facts: &Facts) -> impl Iterator<Item = &'static Kernel> + use<> {
+    let hopper = facts.capability == (9, 0);
+    KERNELS.iter().filter(move |kernel| hopper || !kernel.family.is_hopper())
+}

@@ -1,0 +1,121 @@
+//! The kernels' parameters. `kernels/cuda/gemm/problem.cuh` and its neighbours explain each field.
+
+use sparsefuse_core::ops::Placement;
+
+use super::tensor_map::TensorMap;
+
+/// A batch of matrices on the device, with strides in elements. Address 0 marks an absent operand.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Strided {
+    pub address: u64,
+    pub batch: u64,
+    pub row: u64,
+    pub column: u64,
+}
+
+impl Strided {
+    pub fn new<T>(buffer: u64, at: Placement) -> Self {
+        let [offset, batch, row, column] =
+            [at.offset, at.batch, at.row, at.column].map(|n| n as u64);
+        // An empty operand's offset may be anything, and is never used.
+        let address = buffer.wrapping_add(offset.wrapping_mul(size_of::<T>() as u64));
+        Self { address, batch, row, column }
+    }
+
+    /// Rows of `pitch` elements, with nothing between them.
+    pub fn rows(address: u64, pitch: usize) -> Self {
+        Self { address, batch: 0, row: pitch as u64, column: 1 }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { row: self.column, column: self.row, ..self }
+    }
+
+    /// Whether each row is contiguous and starts on a boundary of `count` elements of `size` bytes.
+    /// No access is wider than 16 bytes, so no more is asked.
+    pub fn has_aligned_rows(&self, count: usize, size: usize) -> bool {
+        let starts = self.address | (self.batch | self.row).wrapping_mul(size as u64);
+        self.column == 1 && starts.is_multiple_of((count * size).min(16) as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Epilogue {
+    pub out: Strided,
+    pub c: Strided,
+    pub residual: Strided,
+    pub bias: Strided,
+    pub gating_bias: Strided,
+    pub alpha: f64,
+    pub beta: f64,
+    pub activation: u32,
+    pub vectors: u32,
+    pub plain: u32,
+    pub wide_out: u32,
+    pub wide_c: u32,
+    pub wide_residual: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Problem {
+    pub x: Strided,
+    pub weights: [Strided; 2],
+    pub epilogue: Epilogue,
+    pub partial_sums: u64,
+    pub arrivals: u64,
+    pub condition: u64,
+    pub run_if: u32,
+    pub m: u32,
+    pub n: u32,
+    pub k: u32,
+    pub tiles: u32,
+    pub token_tiles: u32,
+    pub feature_tiles: u32,
+    pub band: u32,
+    pub splits: u32,
+    pub x_vectors: u32,
+    pub weight_vectors: u32,
+}
+
+impl Problem {
+    /// How many sets of weights there are: two in the gated form.
+    pub fn sources(&self) -> usize {
+        1 + usize::from(self.weights[1].address != 0)
+    }
+}
+
+#[repr(C)]
+pub(super) struct HopperProblem {
+    pub x_map: TensorMap,
+    pub weight_maps: [TensorMap; 2],
+    pub problem: Problem,
+    pub stages: u32,
+    pub steps: u32,
+    pub sharers: u32,
+    pub x_across: u32,
+    pub weights_across: u32,
+    pub early_steps: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct RepackJob {
+    pub from: Strided,
+    pub to: u64,
+    pub rows: u32,
+    pub vectors: u32,
+    pub sparse: u32,
+    pub end_block: u32,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Repack {
+    pub jobs: [RepackJob; 3],
+    pub unsplittable: u64,
+    pub k: u32,
+    pub pitch: u32,
+}

@@ -1,0 +1,195 @@
+//! One way to run a product, and the geometry that follows from it.
+
+use std::fmt;
+
+use sparsefuse_core::DType;
+
+use super::kernels::{Family, Kernel, PANEL};
+use super::parameters::Strided;
+use super::tensor_map::TensorMap;
+use super::work::Work;
+use crate::device::Facts;
+use crate::sparse24::block_bytes;
+
+/// Sums per token in shared memory, with their padding.
+const STAGED_PITCH: usize = PANEL + 4;
+const BARRIER_BYTES: usize = 512;
+
+/// How a kernel gets at an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Access {
+    /// Where it lies.
+    Direct,
+    /// Where it lies, which is across K.
+    Across,
+    /// From a copy in scratch.
+    Repacked,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Plan {
+    pub kernel: &'static Kernel,
+    pub x: Access,
+    pub weights: Access,
+    /// Blocks, or the stream kernel's warps, that share a tile's K.
+    pub splits: usize,
+    /// Blocks of a persistent kernel that share their tokens.
+    pub sharers: usize,
+}
+
+impl Plan {
+    /// `kernel` with nothing shared, if it can run `work`.
+    pub fn new(kernel: &'static Kernel, work: &Work) -> Option<Self> {
+        let ([m, n, k], size) = (work.extents(), work.size());
+        let is_f32 = work.dtype == DType::F32;
+        let suits = match kernel.family {
+            Family::Cluster | Family::Persistent | Family::Mma => size == 2,
+            Family::Parts => is_f32,
+            Family::Tf32 => is_f32 && work.allow_tf32,
+            Family::Wide => size > 2,
+            Family::Stream => size > 2 || !work.sparse,
+        };
+        if !suits || (k == 0 && kernel.family.is_hopper()) {
+            return None;
+        }
+        let access = |matrices: &[Strided], rows, may_cross: bool| {
+            let all = |test: &dyn Fn(&Strided) -> bool| matrices.iter().all(test);
+            match kernel.family {
+                Family::Wide | Family::Stream => Access::Direct,
+                Family::Mma if k == 0 || all(&|matrix| matrix.has_aligned_rows(8, 2)) => {
+                    Access::Direct
+                }
+                Family::Mma | Family::Parts => Access::Repacked,
+                _ if all(&|matrix| TensorMap::suits(matrix, rows, size)) => Access::Direct,
+                _ if may_cross
+                    && all(&|matrix| TensorMap::suits(&matrix.transposed(), k, size)) =>
+                {
+                    Access::Across
+                }
+                _ => Access::Repacked,
+            }
+        };
+        let may_cross = size == 2 && !work.sparse;
+        let x = access(&[work.problem.x], m, may_cross && kernel.tokens.is_multiple_of(64));
+        let weights = match kernel.family {
+            Family::Parts | Family::Tf32 if work.sparse => Access::Repacked,
+            _ if work.sparse => Access::Direct,
+            _ => access(work.weights(), n, may_cross),
+        };
+        Some(Self { kernel, x, weights, splits: 1, sharers: 1 })
+    }
+
+    /// Whether the product kernel itself reads 2:4 weights.
+    pub fn reads_sparse(&self, work: &Work) -> bool {
+        work.sparse && self.weights == Access::Direct
+    }
+
+    /// Rows of weights in a tile, over all the blocks that share its tokens.
+    pub fn weight_rows(&self) -> usize {
+        match self.kernel.family {
+            Family::Stream => 4 * 8 / self.splits,
+            _ => PANEL * self.kernel.panels * self.sharers,
+        }
+    }
+
+    /// Tiles along the tokens and along the features.
+    pub fn grid(&self, work: &Work) -> [usize; 2] {
+        let [m, n, _] = work.extents();
+        [m.div_ceil(self.kernel.tokens), (n * work.problem.sources()).div_ceil(self.weight_rows())]
+    }
+
+    pub fn tiles(&self, work: &Work) -> usize {
+        let [down, across] = self.grid(work);
+        (down * across).saturating_mul(work.batches)
+    }
+
+    /// Steps of the main loop along all of K.
+    pub fn steps(&self, work: &Work) -> usize {
+        let [.., k] = work.extents();
+        match self.kernel.family {
+            Family::Cluster | Family::Persistent | Family::Mma => k.div_ceil(64),
+            Family::Parts => k.div_ceil(64) * 6,
+            Family::Tf32 => k.div_ceil(32),
+            Family::Wide => k.div_ceil(16),
+            Family::Stream => k.div_ceil(128),
+        }
+    }
+
+    /// What one step of a tensor-core pipeline brings into a block's shared memory.
+    pub fn stage_bytes(&self, work: &Work) -> usize {
+        let slab = if self.reads_sparse(work) { block_bytes(2) } else { 64 * 128 };
+        128 * self.kernel.tokens + 2 * self.kernel.panels * slab
+    }
+
+    /// Blocks that one multiprocessor can hold, as the kernels' launch bounds have it.
+    pub fn blocks_per_multiprocessor(&self, work: &Work) -> usize {
+        let tokens = self.kernel.tokens;
+        let two = match self.kernel.family {
+            Family::Persistent | Family::Parts | Family::Tf32 => false,
+            Family::Cluster => tokens <= 64,
+            Family::Mma => true,
+            Family::Wide => tokens * work.size() <= 256,
+            Family::Stream => tokens * work.size() <= 32,
+        };
+        1 + usize::from(two)
+    }
+
+    /// The depth of the kernel's ring, and its dynamic shared memory.
+    pub fn shared_memory(&self, work: &Work, facts: &Facts) -> (usize, usize) {
+        let (tokens, stage) = (self.kernel.tokens, self.stage_bytes(work));
+        let staged = |tokens: usize| tokens * STAGED_PITCH * work.size().max(4);
+        match self.kernel.family {
+            Family::Persistent | Family::Parts | Family::Tf32 => {
+                let fixed = BARRIER_BYTES + 2 * staged(16);
+                let stages = (facts.shared_bytes as usize - fixed) / stage;
+                (stages, stages * stage + fixed)
+            }
+            Family::Cluster => {
+                // The driver keeps 1 KiB of each block's share.
+                let share = (facts.shared_bytes as usize + 1024)
+                    / self.blocks_per_multiprocessor(work)
+                    - 1024;
+                let useful =
+                    self.steps(work).div_ceil(self.splits).max(staged(tokens).div_ceil(stage));
+                let stages = useful.max(2).min((share - BARRIER_BYTES) / stage);
+                (stages, stages * stage + BARRIER_BYTES)
+            }
+            Family::Mma => {
+                let stages = if tokens == 128 { 3 } else { 4 };
+                (stages, stages * stage)
+            }
+            Family::Wide => {
+                let buffer = (PANEL + tokens) * (16 * work.size() + 16);
+                (2, (2 * buffer).max(staged(tokens.min(512 / work.size()))))
+            }
+            Family::Stream => (0, 0),
+        }
+    }
+
+    /// Scratch for the sums of blocks that share tiles through global memory.
+    pub fn partial_sum_bytes(&self, work: &Work) -> usize {
+        if self.splits == 1 || !matches!(self.kernel.family, Family::Mma | Family::Wide) {
+            return 0;
+        }
+        self.tiles(work) * self.splits * PANEL * self.kernel.tokens * work.size().max(4)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kernel.name)?;
+        for (name, count) in [("splits", self.splits), ("sharers", self.sharers)] {
+            if count > 1 {
+                write!(f, " {name}={count}")?;
+            }
+        }
+        for (name, access) in [("a", self.x), ("b", self.weights)] {
+            match access {
+                Access::Direct => {}
+                Access::Across => write!(f, " {name}=across")?,
+                Access::Repacked => write!(f, " {name}=repacked")?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Launches a plan: any copies of operands, then the product.
+
+use sparsefuse_core::Result;
+
+use super::choice;
+use super::kernels::Family;
+use super::parameters::{HopperProblem, Problem, Strided};
+use super::plan::{Access, Plan};
+use super::repack::Copies;
+use super::tensor_map::TensorMap;
+use super::work::Work;
+use crate::call::Call;
+use crate::launch::Launch;
+
+/// Scratch starts with the word that says whether f32 operands split into parts.
+const FLAG_BYTES: usize = 256;
+
+pub(super) fn run(call: &mut Call<'_>, work: &Work, plan: &Plan) -> Result<()> {
+    let [m, n, k] = work.extents();
+    let in_parts = plan.kernel.family == Family::Parts;
+    let mut copies = Copies::new(k, work.size(), in_parts);
+    let mut problem = work.problem;
+    let sources = problem.sources();
+    let Problem { x, weights: [first, second], .. } = &mut problem;
+    let operands = [
+        (x, plan.x, m, false),
+        (first, plan.weights, n, work.sparse),
+        (second, plan.weights, n, work.sparse),
+    ];
+    let mut copied = [None, None, None];
+    for (slot, (matrix, access, rows, sparse)) in copied.iter_mut().zip(operands).take(1 + sources)
+    {
+        if access == Access::Repacked {
+            *matrix = copies.add(*matrix, [work.batches_of(matrix), rows], sparse)?;
+            *slot = Some(matrix);
+        }
+    }
+
+    // Whether the parts are exact is known only on the device, so both products are queued.
+    let exact = in_parts.then(|| choice::exact_f32(work, call.device.facts())).flatten();
+    let bytes = copies.bytes.max(exact.map_or(0, |exact| exact.partial_sum_bytes(work)));
+    let row_form = copies.row_form();
+    if bytes + plan.partial_sum_bytes(work) > 0 {
+        let scratch = call.scratch(FLAG_BYTES + bytes + plan.partial_sum_bytes(work))?;
+        let start = scratch.data + FLAG_BYTES as u64;
+        copied.into_iter().flatten().for_each(|matrix| matrix.address += start);
+        (problem.partial_sums, problem.arrivals) = (start + bytes as u64, scratch.counters);
+        if in_parts {
+            problem.condition = scratch.data;
+            // SAFETY: the flag lies in this call's scratch.
+            unsafe { call.zero(problem.condition, size_of::<u32>()) }?;
+        }
+        // SAFETY: the builder has checked the operands' bounds, and scratch holds their copies.
+        unsafe { copies.launch(call, start, problem.condition) }?;
+        if let Some(exact) = exact {
+            let Problem { arrivals, condition, .. } = problem;
+            let problem =
+                Problem { partial_sums: start, arrivals, condition, run_if: 1, ..work.problem };
+            launch(call, work, &exact, problem, row_form)?;
+        }
+    }
+    launch(call, work, plan, problem, row_form)
+}
+
+/// `row_form` is the length of the operands' rows and the size of their elements.
+fn launch(
+    call: &mut Call<'_>,
+    work: &Work,
+    plan: &Plan,
+    mut problem: Problem,
+    row_form: (usize, usize),
+) -> Result<()> {
+    let (facts, family) = (call.device.facts(), plan.kernel.family);
+    let multiprocessors = facts.multiprocessors as usize;
+    let ([down, across], tiles) = (plan.grid(work), plan.tiles(work));
+    let vectors = |matrix: &Strided| matrix.has_aligned_rows(4, work.size());
+    problem.x_vectors = vectors(&problem.x).into();
+    problem.weight_vectors = work.weights().iter().all(vectors).into();
+    [problem.tiles, problem.token_tiles, problem.feature_tiles, problem.splits] =
+        [tiles, down, across, plan.splits].map(|count| count as u32);
+    problem.band = band(plan, across) as u32;
+
+    let form = if plan.reads_sparse(work) { "sparse" } else { "dense" };
+    let symbol = format_args!("{}_{form}_{}", plan.kernel.name, work.dtype);
+    let kernel = call.kernel(family.module(work.dtype), symbol)?;
+    let (blocks, threads, cluster) = match family {
+        Family::Persistent | Family::Parts | Family::Tf32 => {
+            (tiles.min(multiprocessors / plan.sharers) * plan.sharers, 384, plan.sharers)
+        }
+        Family::Cluster => (tiles * plan.splits, 256, plan.splits),
+        Family::Mma | Family::Wide => (tiles * plan.splits, 256, 1),
+        Family::Stream => (tiles, 256, 1),
+    };
+    let (stages, shared_bytes) = plan.shared_memory(work, facts);
+    let launch = Launch {
+        shared_bytes: shared_bytes as u32,
+        cluster: cluster as u32,
+        dependent: true,
+        ..Launch::new(blocks as u32, threads)
+    };
+    if !family.is_hopper() {
+        // SAFETY: the builder has checked the operands' bounds, and `run` has sized the scratch.
+        return unsafe { call.launch(kernel, launch, &problem) };
+    }
+
+    let ([m, n, _], (k, size)) = (work.extents(), row_form);
+    let map = |matrix: &Strided, access, rows, box_rows: usize, sharers: usize| match access {
+        Access::Across => {
+            TensorMap::new(&matrix.transposed(), [work.batches, k, rows], size, 64 / sharers)
+        }
+        _ => TensorMap::new(matrix, [work.batches, rows, k], size, box_rows / sharers),
+    };
+    let mut weight_maps = [TensorMap::default(); 2];
+    if !plan.reads_sparse(work) {
+        for (slot, weights) in weight_maps.iter_mut().zip(&problem.weights[..problem.sources()]) {
+            *slot = map(weights, plan.weights, n, 64, 1)?;
+        }
+    }
+    // Weights that the kernel before is still writing are not worth fetching early.
+    let early_steps = if plan.weights == Access::Repacked { 0 } else { stages };
+    let hopper = HopperProblem {
+        x_map: map(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers)?,
+        weight_maps,
+        problem,
+        stages: stages as u32,
+        steps: plan.steps(work) as u32,
+        sharers: plan.sharers as u32,
+        x_across: (plan.x == Access::Across).into(),
+        weights_across: (plan.weights == Access::Across).into(),
+        early_steps: early_steps as u32,
+    };
+    // SAFETY: as above, and the maps have the operands' extents.
+    unsafe { call.launch(kernel, launch, &hopper) }
+}
+
+/// Feature tiles per band. The tiles in flight then cover about as many features as tokens, which
+/// asks the least of memory. Bands are of even width.
+fn band(plan: &Plan, feature_tiles: usize) -> usize {
+    let widest = if plan.kernel.family == Family::Stream { 1 } else { 2048 / plan.weight_rows() };
+    feature_tiles.div_ceil(feature_tiles.div_ceil(widest))
+}

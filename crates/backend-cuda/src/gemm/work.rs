@@ -1,0 +1,142 @@
+//! A product with its types erased: device addresses, and the facts that kernel choice goes by.
+
+use sparsefuse_core::ops::{Addend, Gemm, GemmOutput, GemmWeights, Operand};
+use sparsefuse_core::{DType, Element, Error, Result};
+
+use super::parameters::{Epilogue, Problem, Strided};
+use crate::Cuda;
+use crate::call::Call;
+
+/// Kernels index with 32 bits, and tiles overhang the end.
+const MAX_EXTENT: usize = (1 << 31) - (1 << 16);
+
+pub(crate) fn extent(name: &'static str, extent: usize) -> Result<u32> {
+    if extent > MAX_EXTENT {
+        return Err(Error::Unsupported(format!(
+            "{name} of {extent} on CUDA: the most is {MAX_EXTENT}"
+        )));
+    }
+    Ok(extent as u32)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    pub dtype: DType,
+    pub sparse: bool,
+    pub allow_tf32: bool,
+    pub batches: usize,
+    /// With the operands and extents filled in.
+    pub problem: Problem,
+}
+
+impl Work {
+    /// Asks for every operand.
+    pub fn new<'a, T: Element>(call: &mut Call<'a>, gemm: Gemm<'a, T, Cuda>) -> Result<Self> {
+        let (out, wide_out) = match gemm.out {
+            GemmOutput::Same(output) => {
+                (Strided::new::<T>(call.write("out", output.memory)?, output.at), false)
+            }
+            GemmOutput::F32(output) => {
+                (Strided::new::<f32>(call.write("out", output.memory)?, output.at), true)
+            }
+        };
+        let mut read = |name, operand: &Operand<'a, T, Cuda>| -> Result<Strided> {
+            Ok(Strided::new::<T>(call.read(name, operand.memory)?, operand.at))
+        };
+        let x = read("a", &gemm.a)?;
+        let mut optional = |name, operand: Option<&Operand<'a, T, Cuda>>| {
+            operand.map_or(Ok(Strided::default()), |operand| read(name, operand))
+        };
+        let terms = &gemm.epilogue;
+        let bias = optional("bias", terms.bias.as_ref())?;
+        let gating_bias =
+            optional("gated_bias", gemm.gating.as_ref().and_then(|gating| gating.bias.as_ref()))?;
+        let mut addend = |name, addend: &Option<Addend<'a, T, Cuda>>| -> Result<(Strided, bool)> {
+            Ok(match addend {
+                Some(Addend::Output) => (out, wide_out),
+                Some(Addend::Operand(operand)) => (optional(name, Some(operand))?, false),
+                None => (Strided::default(), false),
+            })
+        };
+        let ((c, wide_c), (residual, wide_residual)) =
+            (addend("c", &terms.c)?, addend("residual", &terms.residual)?);
+
+        let mut locate = |name, weights: &GemmWeights<'a, T, Cuda>| -> Result<Strided> {
+            let place = match weights {
+                GemmWeights::Dense(dense) => {
+                    Strided::new::<T>(call.read(name, dense.memory)?, dense.at)
+                }
+                GemmWeights::Prepacked(packed) => {
+                    Strided::rows(call.read(name, &packed.rows)?, packed.pitch())
+                }
+                GemmWeights::Sparse24(packed) => {
+                    Strided::rows(call.read(name, &packed.blocks)?, packed.slab_bytes())
+                }
+            };
+            // Weights with no columns are never read, but must not look absent.
+            Ok(if gemm.k == 0 { Strided::rows(256, 0) } else { place })
+        };
+        let weights = [
+            locate("b", &gemm.weights)?,
+            gemm.gating
+                .as_ref()
+                .map_or(Ok(Strided::default()), |gating| locate("gated", &gating.weights))?,
+        ];
+
+        let (batches, m, n, k) = (gemm.batches, gemm.m, gemm.n, gemm.k);
+        let operands = [
+            (out, wide_out),
+            (c, wide_c),
+            (residual, wide_residual),
+            (bias, false),
+            (gating_bias, false),
+        ];
+        let vectors = n.is_multiple_of(4)
+            && operands.iter().all(|(matrix, wide)| {
+                matrix.address == 0
+                    || matrix.has_aligned_rows(4, if *wide { 4 } else { size_of::<T>() })
+            });
+        let epilogue = Epilogue {
+            out,
+            c,
+            residual,
+            bias,
+            gating_bias,
+            alpha: terms.alpha,
+            beta: terms.beta,
+            activation: terms.activation as u32,
+            vectors: vectors.into(),
+            plain: (vectors && !wide_out && terms.c.is_none() && gemm.gating.is_none()).into(),
+            wide_out: wide_out.into(),
+            wide_c: wide_c.into(),
+            wide_residual: wide_residual.into(),
+        };
+        let (m, n, k) = (extent("M", m)?, extent("N", n)?, extent("K", k)?);
+        Ok(Self {
+            dtype: T::DTYPE,
+            sparse: matches!(gemm.weights, GemmWeights::Sparse24(_)),
+            allow_tf32: gemm.allow_tf32,
+            batches: extent("a batch", batches)? as usize,
+            problem: Problem { x, weights, epilogue, m, n, k, ..Problem::default() },
+        })
+    }
+
+    /// `[M, N, K]`.
+    pub fn extents(&self) -> [usize; 3] {
+        [self.problem.m, self.problem.n, self.problem.k].map(|extent| extent as usize)
+    }
+
+    pub fn weights(&self) -> &[Strided] {
+        &self.problem.weights[..self.problem.sources()]
+    }
+
+    /// The bytes of an operand's element.
+    pub fn size(&self) -> usize {
+        self.dtype.size()
+    }
+
+    /// How many distinct matrices an operand has.
+    pub fn batches_of(&self, matrix: &Strided) -> usize {
+        if matrix.batch == 0 { 1 } else { self.batches }
+    }
+}

@@ -1,0 +1,93 @@
+// Hopper's kernel for few tiles: a cluster of up to eight blocks shares one tile's K.
+//
+// In each block one warpgroup multiplies a panel by the tokens, fed by one thread of the other. The
+// blocks stage their sums, and each then adds up some of the tokens from all blocks' shared memory, in
+// rank order, and finishes them. With few tokens this streams the weights at memory bandwidth.
+#pragma once
+
+#include "gemm/hopper_pipeline.cuh"
+
+// Has a warp replace four staged rows by their sum over the cluster.
+DEVICE void gather_rows(f32* rows, int blocks) {
+    float4* mine = reinterpret_cast<float4*>(rows) + threadIdx.x % 32;
+    constexpr int PITCH = STAGED_PITCH / 4;
+    float4 totals[4] = {};
+    // Two blocks at a time, to overlap their latency.
+    for (int rank = 0; rank < blocks; rank += 2) {
+        float4 parts[8] = {};
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            if (rank + i / 4 >= blocks) continue;
+            parts[i] = cluster::load(
+                cluster::address_in(rank + i / 4, shared_address(mine + i % 4 * PITCH)));
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            float4& total = totals[i % 4];
+            total = {total.x + parts[i].x, total.y + parts[i].y, total.z + parts[i].z,
+                     total.w + parts[i].w};
+        }
+    }
+#pragma unroll
+    for (int row = 0; row < 4; row++) mine[row * PITCH] = totals[row];
+    __syncwarp();
+}
+
+template <class Format, int TOKENS>
+DEVICE void cluster_product(const HopperProblem& hopper) {
+    using T = typename Format::Output;
+    extern __shared__ __align__(1024) char shared[];
+    const Problem& problem = hopper.problem;
+    Pipeline<Format, 1, TOKENS> pipeline(hopper, shared);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rank = blockIdx.x % problem.splits;
+    const Tile tile = problem.tile(blockIdx.x / problem.splits);
+    const int token = tile.token_tile * TOKENS, panel = tile.feature_tile;
+    const int2 steps = problem.share_of(hopper.steps, rank);
+    // The sums take the place of the stages, once those are spent.
+    f32* staged = reinterpret_cast<f32*>(shared);
+
+    pipeline.init();
+    if (threadIdx.x == 128) pipeline.prefetch_weights(tile.batch, panel, steps.x, steps.y);
+    __syncthreads();
+    wait_for_earlier_kernels();
+
+    if (warp < 4) {
+        if (TOKENS > 16 && rank == 0) prefetch_addends<T>(problem, tile.batch, token, TOKENS, panel);
+        f32 sums[2][TOKENS / 2] = {};
+        pipeline.multiply(sums, 0, steps.y - steps.x, [] {});
+        NamedBarrier<128>{1}.sync();
+        stage_tokens<0, TOKENS>(staged, sums);
+    } else if (threadIdx.x == 128) {
+        pipeline.fill(tile.batch, token, panel, steps.x, steps.y, 0);
+    }
+    __syncwarp();
+    cluster::release_shared();
+    cluster::arrive();
+
+    // The last warps have been idle, so they get the first rows and have their addends at hand.
+    const int first = 4 * ((7 - warp) * problem.splits + rank), stride = 4 * 8 * problem.splits;
+    const int tokens = min(TOKENS, problem.m - token);
+    StagedRows<T> rows(problem, tile.batch, first < tokens ? token + first : problem.m, panel);
+    cluster::wait();
+    if (problem.splits > 1) {
+        for (int row = first; row < tokens; row += stride) {
+            gather_rows(staged + row * STAGED_PITCH, problem.splits);
+        }
+    }
+    cluster::arrive();
+#pragma unroll 1
+    for (int row = first; row < tokens; row += stride) {
+        const int next = row + stride < tokens ? token + row + stride : problem.m;
+        const StagedRows<T> following(problem, tile.batch, next, panel);
+        rows.finish(problem, staged + row * STAGED_PITCH);
+        rows = following;
+    }
+    // No block leaves while another may still read its sums.
+    cluster::wait();
+}
+
+#define CLUSTER_KERNEL(name, Format, TOKENS)                                       \
+    extern "C" __global__ void __launch_bounds__(256, TOKENS <= 64 ? 2 : 1)        \
+        name(const __grid_constant__ HopperProblem hopper) {          \
+        cluster_product<Format, TOKENS>(hopper);                                   \
+    }

@@ -1,0 +1,72 @@
+// Asynchronous copies from global to shared memory: Hopper's copy engine (TMA) and `cp.async`.
+#pragma once
+
+#include "ptx/sync.cuh"
+
+// A `CUtensorMap` of three dimensions: the contiguous one, the other, and the batch.
+struct alignas(64) TensorMap {
+    uint64_t opaque[16];
+};
+
+namespace tma {
+
+DEVICE void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address)
+        : "memory");
+}
+
+// Writes the box, and signals the barrier, at the same addresses in both blocks of a cluster.
+DEVICE void load_to_pair(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address), "h"(uint16_t{3})
+        : "memory");
+}
+
+DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(landed.address)
+        : "memory");
+}
+
+DEVICE void prefetch(const TensorMap& map, int3 at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
+DEVICE void prefetch(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+}  // namespace tma
+
+namespace async_copy {
+
+// Writes 16 bytes: the first `bytes` from global memory, then zeros.
+DEVICE void load(uint32_t to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+}
+
+DEVICE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+}  // namespace async_copy
+
+DEVICE void prefetch_to_l2(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
