@@ -1,5 +1,8 @@
 //! Runs the conformance suite on each backend that a Cargo feature builds in.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+
 use std::process::ExitCode;
 
 use sparsefuse_conformance::Suite;
@@ -13,7 +16,7 @@ fn main() -> ExitCode {
 
     #[cfg(feature = "cuda")]
     if let Some(mut tests) = suite.open("cuda", || sparsefuse_backend_cuda::Cuda::new(0)) {
-        tests.memory().matmul();
+        cuda::add(tests.all());
     }
 
     #[cfg(feature = "cuda")]

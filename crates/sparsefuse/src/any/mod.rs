@@ -9,6 +9,8 @@ macro_rules! with_device {
         match *$any {
             #[cfg(feature = "cpu")]
             AnyDevice::Cpu(ref $device) => $body,
+            #[cfg(feature = "cuda")]
+            AnyDevice::Cuda(ref $device) => $body,
         }
     };
 }
@@ -44,6 +46,9 @@ pub enum AnyDevice {
     /// The host's processors.
     #[cfg(feature = "cpu")]
     Cpu(crate::Cpu),
+    /// An NVIDIA GPU.
+    #[cfg(feature = "cuda")]
+    Cuda(crate::Cuda),
 }
 
 impl AnyDevice {
@@ -67,6 +72,8 @@ impl AnyDevice {
                 .unwrap_or_else(|| Self::open(DeviceKind::Cpu)),
             #[cfg(feature = "cpu")]
             DeviceKind::Cpu => Ok(Self::Cpu(crate::Cpu::new())),
+            #[cfg(feature = "cuda")]
+            DeviceKind::Cuda => crate::Cuda::new(0).map(Self::Cuda),
             #[allow(unreachable_patterns, reason = "every backend may be built in")]
             _ => Err(Error::NoDevice(format!("sparsefuse was built without its {kind} feature"))),
         }
@@ -77,6 +84,8 @@ impl AnyDevice {
         match *self {
             #[cfg(feature = "cpu")]
             Self::Cpu(_) => DeviceKind::Cpu,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => DeviceKind::Cuda,
         }
     }
 

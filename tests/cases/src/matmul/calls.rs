@@ -36,14 +36,15 @@ pub fn chain(products: &mut Products) {
 
 /// Products that need scratch overlap on one device.
 pub fn threads(products: &mut Products) {
-    let Products { subject, dtype, form, kernel, .. } = *products;
+    let Products { subject, dtype, form, kernel, cuts_to_tf32, .. } = *products;
     let name = products.report.name().to_owned();
     let work = |seed: usize| {
         fastrand::seed(seed as u64);
         let mut report = Report::new(name.clone());
         for turn in 0..4 {
             let case = Case::new([1 + seed, 40 + 8 * turn, 2048 + seed]).with_epilogue(turn);
-            Products { subject, dtype, form, kernel, report: &mut report }.check(case);
+            Products { subject, dtype, form, kernel, cuts_to_tf32, report: &mut report }
+                .check(case);
         }
         report
     };

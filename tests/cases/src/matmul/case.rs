@@ -70,6 +70,7 @@ pub struct Case {
     pub residual: Option<Array>,
     /// 16-bit operands give an f32 result. Other types keep their own.
     pub f32_output: bool,
+    pub allow_tf32: bool,
     pub finish: Finish,
     /// What the output holds before the call.
     pub out: Array,
@@ -113,6 +114,7 @@ impl Case {
             gating_bias: None,
             residual: None,
             f32_output: false,
+            allow_tf32: false,
             finish: Finish::RunInto,
             out: Array::random(&shape, &PERIODS, 1.0).filled(f64::NAN).stored(Storage::GUARDED),
             exact: false,
@@ -151,6 +153,25 @@ impl Case {
 
     pub fn widened(self) -> Self {
         Self { f32_output: true, ..self }
+    }
+
+    /// Changes each value of the operands that are multiplied.
+    fn map_factors(mut self, change: fn(f64) -> f64) -> Self {
+        let arrays = [Some(&mut self.a), Some(&mut self.weights), self.gating.as_mut()];
+        for value in arrays.into_iter().flatten().flat_map(|array| &mut array.block) {
+            *value = change(*value);
+        }
+        self
+    }
+
+    pub fn made_positive(self) -> Self {
+        self.map_factors(f64::abs)
+    }
+
+    /// Allows TF32, on operands that lose nothing by it.
+    pub fn cut_to_tf32(self) -> Self {
+        let cut = |value: f64| f64::from_bits(value.to_bits() & u64::MAX << 42);
+        Self { allow_tf32: true, ..self.map_factors(cut) }
     }
 
     pub fn output_type(&self, dtype: DType) -> DType {
@@ -216,6 +237,7 @@ impl Case {
             gating_bias: store(&self.gating_bias),
             residual: store(&self.residual),
             f32_output: self.output_type(dtype) != dtype,
+            allow_tf32: self.allow_tf32,
             finish: self.finish,
             out: (self.finish != Finish::Run).then(|| self.out.store(self.output_type(dtype))),
             kernel,
@@ -289,8 +311,9 @@ impl fmt::Display for Case {
         let Self { a, weights, out, alpha, beta, activation, finish, .. } = self;
         write!(f, "a {a}; weights {weights}; out {out}\n    ")?;
         write!(f, "{finish:?}, alpha {alpha}, beta {beta:?}, activation {activation}")?;
-        f.write_str(if self.gating.is_some() { ", GATED" } else { "" })?;
+        f.write_str(if self.gating.is_some() { ", gated" } else { "" })?;
         f.write_str(if self.f32_output { ", f32 output if 16-bit" } else { "" })?;
+        f.write_str(if self.allow_tf32 { ", TF32 allowed" } else { "" })?;
         let terms = [
             ("c", &self.c),
             ("bias", &self.bias),

@@ -5,10 +5,12 @@ mod calls;
 pub mod case;
 mod layouts;
 mod numerics;
+mod precision;
 mod shapes;
 pub mod subject;
 mod variants;
 
+use sparsefuse_core::accuracy::Expected;
 use sparsefuse_core::{DType, Error};
 
 use self::case::{Case, Form};
@@ -20,8 +22,8 @@ use crate::runner::{Cost, Group, Typed};
 
 type Test = fn(&mut Products);
 
-/// A kernel that accepts no call of the first test, for a type and form, is spared the others.
-const EVERY_KERNEL: [(&str, Test); 13] = [
+/// A kernel that accepts no call of `small`, for a type and form, is spared the others.
+const EVERY_KERNEL: [(&str, Test); 14] = [
     ("small", shapes::small),
     ("tiles", shapes::tiles),
     ("few_tokens", shapes::few_tokens),
@@ -33,6 +35,7 @@ const EVERY_KERNEL: [(&str, Test); 13] = [
     ("f32_output", variants::f32_output),
     ("activations", numerics::activations),
     ("accumulation", numerics::accumulation),
+    ("precision", precision::precision),
     ("not_finite", numerics::not_finite),
     ("random", layouts::random),
 ];
@@ -90,12 +93,15 @@ fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
     let name = report.name().to_owned();
     let run = |typed: &Typed<dyn Subject>, form| {
         let mut report = Report::new(name.clone());
-        for (_, test) in EVERY_KERNEL {
-            fastrand::seed(0);
-            test(&mut Products::new(typed, form, Some(kernel), &mut report));
-            if report.checks() == 0 {
-                break;
-            }
+        let mut products = Products::new(typed, form, Some(kernel), &mut report);
+        fastrand::seed(0);
+        shapes::small(&mut products);
+        if products.report.checks() == 0 && typed.dtype == DType::F32 {
+            products.cuts_to_tf32 = true;
+            shapes::small(&mut products);
+        }
+        if products.report.checks() > 0 {
+            EVERY_KERNEL[1..].iter().for_each(|(_, test)| test(&mut products));
         }
         report
     };
@@ -115,6 +121,8 @@ pub struct Products<'a> {
     dtype: DType,
     form: Form,
     kernel: Option<&'static str>,
+    /// The forced kernel needs TF32, so each case allows it and has operands that it keeps exact.
+    cuts_to_tf32: bool,
     report: &'a mut Report,
 }
 
@@ -125,7 +133,14 @@ impl<'a> Products<'a> {
         kernel: Option<&'static str>,
         report: &'a mut Report,
     ) -> Self {
-        Self { subject: &*typed.subject, dtype: typed.dtype, form, kernel, report }
+        Self {
+            subject: &*typed.subject,
+            dtype: typed.dtype,
+            form,
+            kernel,
+            cuts_to_tf32: false,
+            report,
+        }
     }
 
     fn call(&self, case: &Case) -> Call {
@@ -134,6 +149,12 @@ impl<'a> Products<'a> {
 
     /// Runs `case` and compares each element. Only dense weights have batches.
     fn check(&mut self, case: Case) {
+        self.check_adjusted(case, &|_, _| {});
+    }
+
+    /// `adjust` may change the tolerance of each cell of the reference's block.
+    fn check_adjusted(&mut self, case: Case, adjust: &dyn Fn(usize, &mut Expected)) {
+        let case = if self.cuts_to_tf32 { case.cut_to_tf32() } else { case };
         if self.form != Form::Dense && case.weights.shape.len() > 2 {
             return;
         }
@@ -143,7 +164,8 @@ impl<'a> Products<'a> {
             Err(Error::Unsupported(_)) if self.kernel.is_some() => return,
             Err(error) => Err(error.to_string()),
             Ok(actual) => {
-                let (period, block) = case.expected(dtype, form);
+                let (period, mut block) = case.expected(dtype, form);
+                block.iter_mut().enumerate().for_each(|(cell, expected)| adjust(cell, expected));
                 compare(actual, &case.out.shape, &period, Wanted::Near(&block))
             }
         };

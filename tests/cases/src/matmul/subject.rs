@@ -63,6 +63,7 @@ pub struct Call {
     pub gating_bias: Option<Stored>,
     pub residual: Option<Stored>,
     pub f32_output: bool,
+    pub allow_tf32: bool,
     pub finish: Finish,
     /// Absent exactly for [`Finish::Run`].
     pub out: Option<Stored>,
@@ -77,6 +78,9 @@ pub struct Unpacked {
 }
 
 pub trait Subject: Send + Sync {
+    /// The contract lets wgpu flush them.
+    fn keeps_subnormals(&self) -> bool;
+
     fn matmul(&self, call: &Call) -> Result<Stored>;
 
     /// The kernel that `call` runs, given an output.
@@ -235,6 +239,9 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
         if let Some(bias) = &gating_bias {
             matmul = matmul.gated_bias(bias.view()?);
         }
+        if call.allow_tf32 {
+            matmul = matmul.allow_tf32();
+        }
         if let Some(kernel) = call.kernel {
             matmul = matmul.kernel(kernel);
         }
@@ -265,6 +272,10 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
 }
 
 impl<T: Element, D: Sparse24Ops> Subject for On<T, D> {
+    fn keeps_subnormals(&self) -> bool {
+        !self.0.name().starts_with("wgpu")
+    }
+
     fn matmul(&self, call: &Call) -> Result<Stored> {
         self.run(call, None)
     }
