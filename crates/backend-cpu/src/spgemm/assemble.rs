@@ -5,17 +5,23 @@
 //! the next. Only a running worker can hold the oldest task, so waiting for it cannot deadlock.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use rayon::prelude::*;
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
 use super::plan::Task;
+use super::team::{lock, share};
 use super::worker::{Job, Staging, Worker};
 
 /// How many finished tasks a worker holds before it waits.
 const MAX_STAGED: usize = 4;
+/// Most waits are shorter than a wake-up, and workers that wake each other end up sharing a core. So
+/// a worker yields for this long, and only then naps.
+const PATIENCE: Duration = Duration::from_millis(5);
+const NAP: Duration = Duration::from_micros(100);
 
 /// Calls `each` with every task's tag and number of entries, and returns the sum of its answers.
 pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
@@ -23,16 +29,15 @@ pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
     tasks: impl Iterator<Item = (Task, Tag)> + Send,
     each: impl Fn(Tag, usize) -> Total + Sync,
 ) -> Result<Total> {
-    let tasks = Mutex::new(tasks);
-    let per_worker = (0..job.plan.workers).into_par_iter().map(|_| {
+    let per_worker = share(job.plan.workers, tasks, |tasks| {
         let (mut worker, mut staging) = (Worker::new(job), Staging::new(job)?);
-        let answers = std::iter::from_fn(|| lock(&tasks).next()).map(|(task, tag)| {
+        let answers = tasks.map(|(task, tag)| {
             worker.run(&task, &mut staging, &mut [])?;
             Ok(each(tag, staging.len))
         });
         answers.sum::<Result<Total>>()
     });
-    per_worker.sum()
+    per_worker.into_iter().sum()
 }
 
 /// Computes the product and returns its number of entries. If that is more than `columns` and
@@ -43,32 +48,29 @@ pub(super) fn assemble<M: Arithmetic>(
     columns: &mut [u32],
     values: &mut [M::Value],
 ) -> Result<usize> {
-    let tasks = Mutex::new(job.plan.tasks().enumerate().map(move |(index, task)| {
-        let (own, rest) = std::mem::take(&mut ends).split_at_mut(task.rows.len());
-        ends = rest;
+    let tasks = job.plan.tasks().enumerate().map(move |(index, task)| {
+        let own = ends.split_off_mut(..task.rows.len()).unwrap_or_default();
         (index, task, own)
-    }));
-    let rest = Place { start: 0, columns, values };
-    let state = State { next: 0, rest, sized: vec![], placed: vec![], waiting: 0, failed: false };
-    let order = Order { state: Mutex::new(state), advanced: Condvar::new() };
-    (0..job.plan.workers).into_par_iter().try_for_each(|_| {
-        let alarm = Alarm(&order);
-        work(job, &order, &|| lock(&tasks).next())?;
-        std::mem::forget(alarm);
-        Ok(())
-    })?;
+    });
+    let state = State { rest: Place { start: 0, columns, values }, sized: vec![], placed: vec![] };
+    let order = Order { state: Mutex::new(state), next: 0.into(), failed: false.into() };
+    let outcomes = share(job.plan.workers, tasks, |tasks| {
+        let alarm = Alarm(&order.failed);
+        work(job, &order, tasks).map(|()| std::mem::forget(alarm))
+    });
+    outcomes.into_iter().collect::<Result<()>>()?;
     Ok(lock(&order.state).rest.start)
 }
 
 fn work<'a, M: Arithmetic>(
     job: &Job<M>,
     order: &Order<M::Value>,
-    next_task: &dyn Fn() -> Option<(usize, Task, &'a mut [u64])>,
+    tasks: &mut dyn Iterator<Item = (usize, Task, &'a mut [u64])>,
 ) -> Result<()> {
     let mut worker = Worker::new(job);
     let (mut staged, mut spare) = (VecDeque::new(), Vec::new());
     loop {
-        let task = next_task();
+        let task = tasks.next();
         let finished = task.is_none();
         if let Some((index, task, ends)) = task {
             let mut staging = spare.pop().map_or_else(|| Staging::new(job), Ok)?;
@@ -115,58 +117,51 @@ impl<'a, V> Place<'a, V> {
 /// Hands out the result's places in the order of the tasks.
 struct Order<'a, V> {
     state: Mutex<State<'a, V>>,
-    advanced: Condvar,
+    /// The oldest task that has no place. It changes under the lock, and is polled without it.
+    next: AtomicUsize,
+    failed: AtomicBool,
 }
 
 struct State<'a, V> {
-    /// The oldest task that has no place.
-    next: usize,
     rest: Place<'a, V>,
     sized: Vec<(usize, usize)>,
     placed: Vec<(usize, Place<'a, V>)>,
-    waiting: usize,
-    failed: bool,
 }
 
 impl<'a, V> Order<'a, V> {
     fn report(&self, task: usize, len: usize) {
         let state = &mut *lock(&self.state);
         state.sized.push((task, len));
-        while let Some(len) = take(&mut state.sized, state.next) {
-            state.placed.push((state.next, state.rest.split_off(len)));
-            state.next += 1;
-        }
-        if state.waiting > 0 && state.next > task {
-            self.advanced.notify_all();
+        while let Some(len) = take(&mut state.sized, self.next.load(Relaxed)) {
+            state.placed.push((self.next.fetch_add(1, Relaxed), state.rest.split_off(len)));
         }
     }
 
     fn claim(&self, task: usize, wait: bool) -> Option<Place<'a, V>> {
-        let mut state = lock(&self.state);
-        while wait && state.next <= task && !state.failed {
-            state.waiting += 1;
-            state = self.advanced.wait(state).unwrap_or_else(PoisonError::into_inner);
-            state.waiting -= 1;
+        let mut since = None;
+        while self.next.load(Relaxed) <= task {
+            if !wait || self.failed.load(Relaxed) {
+                return None;
+            }
+            match since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(NAP),
+            }
         }
-        take(&mut state.placed, task)
+        take(&mut lock(&self.state).placed, task)
     }
 }
 
 /// Releases the waiting workers if its own leaves early.
-struct Alarm<'a, 'b, V>(&'a Order<'b, V>);
+struct Alarm<'a>(&'a AtomicBool);
 
-impl<V> Drop for Alarm<'_, '_, V> {
+impl Drop for Alarm<'_> {
     fn drop(&mut self) {
-        lock(&self.0.state).failed = true;
-        self.0.advanced.notify_all();
+        self.0.store(true, Relaxed);
     }
 }
 
 fn take<T>(by_task: &mut Vec<(usize, T)>, task: usize) -> Option<T> {
     let position = by_task.iter().position(|entry| entry.0 == task)?;
     Some(by_task.swap_remove(position).1)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use rayon::prelude::*;
 use sparsefuse_core::Result;
 
 use super::operands::Structure;
+use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Relatives are looked for only if one in eight of this many rows has one.
 const PROBES: usize = 64;
-const MIN_ROWS_PER_THREAD: usize = 4096;
+const ROWS_PER_BLOCK: usize = 2048;
 
 /// How a row's columns compare with those of the row above.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +48,12 @@ pub(super) struct Relatives<'a> {
 
 impl<'a> Relatives<'a> {
     /// `None` if few rows of A are related.
-    pub fn find(pool: &Arc<Pool>, a: Structure<'a>, b: Structure) -> Result<Option<Self>> {
+    pub fn find(
+        pool: &Arc<Pool>,
+        a: Structure<'a>,
+        b: Structure,
+        threads: usize,
+    ) -> Result<Option<Self>> {
         let common = |wanted| {
             // Steps of the golden ratio fall in with no period of a grid.
             let probes = (1..=PROBES).map(|probe| (probe as f64 * 0.618_033_988_75).fract());
@@ -57,8 +62,14 @@ impl<'a> Relatives<'a> {
         };
         if a.columns.len() >= b.rows() && common(Kinship::Shifted) {
             let mut shifted_in_b = CpuBuffer::unspecified(pool, b.rows())?;
-            let rows = shifted_in_b.par_iter_mut().with_min_len(MIN_ROWS_PER_THREAD).enumerate();
-            rows.for_each(|(row, flag)| *flag = u8::from(kinship(&b, row) == Kinship::Shifted));
+            let blocks = shifted_in_b.chunks_mut(ROWS_PER_BLOCK).enumerate();
+            share(threads.min(blocks.len() / 4), blocks, |blocks| {
+                for (block, flags) in blocks {
+                    for (row, flag) in (block * ROWS_PER_BLOCK..).zip(flags) {
+                        *flag = u8::from(kinship(&b, row) == Kinship::Shifted);
+                    }
+                }
+            });
             return Ok(Some(Self { a, shifted_in_b }));
         }
         Ok(common(Kinship::Same).then(|| Self { a, shifted_in_b: CpuBuffer::default() }))

@@ -14,6 +14,7 @@ mod kinship;
 mod operands;
 mod plan;
 mod simd;
+mod team;
 #[cfg(test)]
 mod tests;
 mod worker;

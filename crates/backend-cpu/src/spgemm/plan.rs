@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use rayon::prelude::*;
 use sparsefuse_core::{Error, Result};
 use sparsefuse_ops_sparse::schedule::row_chunks;
 
 use super::kinship::{Kinship, Relatives};
 use super::operands::Structure;
+use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Starting a row or a term costs about as much as this many products.
@@ -20,7 +20,7 @@ const ROW_COST: usize = 8;
 const TERM_COST: usize = 2;
 /// Less work than this does not pay for waking a thread.
 const MIN_COST_PER_WORKER: usize = 32 << 10;
-const MIN_TERMS_PER_BLOCK: usize = 16 << 10;
+const MIN_TERMS_PER_WORKER: usize = 16 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
 const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
 const TASKS_PER_WORKER: usize = 16;
@@ -73,6 +73,28 @@ pub(super) struct Chunk {
     pub max_entries: usize,
 }
 
+impl Chunk {
+    /// Takes in the chunk after it, if the two cost at most `limit`.
+    fn absorb(&mut self, next: &Self, a: &Structure, limit: usize) -> bool {
+        let (rows, products) = (self.rows.start..next.rows.end, self.products + next.products);
+        let fits = cost(a, rows.clone(), products) <= limit;
+        if fits {
+            *self = Self { rows, products, max_entries: self.max_entries + next.max_entries };
+        }
+        fits
+    }
+}
+
+#[inline(always)]
+fn cost(a: &Structure, rows: Range<usize>, products: usize) -> usize {
+    let terms = (a.offsets[rows.end] - a.offsets[rows.start]) as usize;
+    products.saturating_add(ROW_COST * rows.len() + TERM_COST * terms)
+}
+
+fn reserve(chunks: &mut Vec<Chunk>, more: usize) -> Result<()> {
+    chunks.try_reserve(more).map_err(|_| Error::out_of_memory::<Chunk>(chunks.len() + more))
+}
+
 pub(super) struct Plan<'a> {
     a: Structure<'a>,
     b: Structure<'a>,
@@ -95,32 +117,40 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         let threads = rayon::current_num_threads().min(budget / MIN_BYTES_PER_WORKER).max(1);
         let mut work = CpuBuffer::unspecified(pool, a.rows())?;
-        let terms_per_block = (a.columns.len() / (4 * threads)).max(MIN_TERMS_PER_BLOCK);
+        let counters = threads.min(a.columns.len() / MIN_TERMS_PER_WORKER);
+        let terms_per_block =
+            (a.columns.len() / (TASKS_PER_WORKER * threads)).max(MIN_TERMS_PER_WORKER / 2);
         let mut rest = &mut work[..];
-        let blocks = row_chunks(a.offsets, terms_per_block as u64).map(|rows| {
-            let (block, after) = std::mem::take(&mut rest).split_at_mut(rows.len());
-            rest = after;
-            (rows, block)
+        let blocks = row_chunks(a.offsets, terms_per_block as u64)
+            .map(|rows| (rest.split_off_mut(..rows.len()).unwrap_or_default(), rows));
+        let relatives = Relatives::find(pool, a, b, threads)?;
+        let cuts = share(counters, blocks, |blocks| {
+            let mut chunks = Vec::new();
+            for (work, rows) in blocks {
+                count_products(&a, &b, relatives.as_ref(), rows.clone(), work);
+                cut(&a, b.width, &rows, work, &mut chunks)?;
+            }
+            Ok(chunks)
         });
-        let mut blocks: Vec<_> = blocks.collect();
+        let mut chunks = Vec::new();
+        for cut in cuts {
+            let mut cut = cut?;
+            reserve(&mut chunks, cut.len())?;
+            chunks.append(&mut cut);
+        }
+        chunks.sort_unstable_by_key(|chunk| chunk.rows.start);
+        let products = chunks.iter().map(|chunk| chunk.products).fold(0, usize::saturating_add);
 
-        let relatives = Relatives::find(pool, a, b)?;
-        let totals = blocks
-            .par_iter_mut()
-            .map(|(rows, work)| count_products(&a, &b, relatives.as_ref(), rows.clone(), work));
-        let products = totals.reduce(|| 0, usize::saturating_add);
-
-        let cost = products.saturating_add(ROW_COST * a.rows() + TERM_COST * a.columns.len());
+        let cost = cost(&a, 0..a.rows(), products);
         let workers = (cost / MIN_COST_PER_WORKER).clamp(1, threads);
-        let share = budget / workers;
-        let entry_limit = (share / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
+        let bytes = budget / workers;
+        let entry_limit = (bytes / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
         let task_cost = (cost / (TASKS_PER_WORKER * workers))
             .clamp(TASK_COSTS.start, TASK_COSTS.end)
             .min(entry_limit);
-        let cuts = blocks.par_iter().map(|(rows, work)| cut(&a, b.width, rows, work, task_cost));
-        let chunks: Vec<_> = cuts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        chunks.dedup_by(|next, chunk| chunk.absorb(next, &a, task_cost));
         let largest = chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
-        let (task_entries, window) = (largest.min(entry_limit), share / BYTES_PER_WINDOW_COLUMN);
+        let (task_entries, window) = (largest.min(entry_limit), bytes / BYTES_PER_WINDOW_COLUMN);
         Ok(Self { a, b, work, chunks, products, workers, task_entries, window })
     }
 
@@ -184,14 +214,14 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Fills in the `work` of `rows`, and returns their number of products.
+/// Fills in the `work` of `rows`.
 fn count_products(
     a: &Structure,
     b: &Structure,
     relatives: Option<&Relatives>,
     rows: Range<usize>,
     work: &mut [Work],
-) -> usize {
+) {
     // Running totals over a stretch of terms spare each short row a loop that the CPU would mispredict.
     const STRETCH: usize = 1024;
     let terms = &a.columns[..a.offsets[rows.end] as usize];
@@ -213,34 +243,28 @@ fn count_products(
         *work = Work::new(total - before, kinship);
         before = total;
     }
-    usize::try_from(before).unwrap_or(usize::MAX)
 }
 
+/// Cuts `rows` into chunks of the least cost of a task, to be joined once the whole cost is known.
 fn cut(
     a: &Structure,
     width: usize,
     rows: &Range<usize>,
     work: &[Work],
-    task_cost: usize,
-) -> Result<Vec<Chunk>> {
-    let mut chunks = Vec::new();
-    let mut row = rows.start;
-    while row < rows.end {
-        let (start, mut cost, mut products, mut max_entries) = (row, 0, 0, 0);
-        for work in &work[row - rows.start..] {
-            cost += work.products() + ROW_COST + TERM_COST * a.entries(row).len();
-            if cost > task_cost && row > start {
-                break;
-            }
-            products += work.products();
-            let saturated = work.products() == Work::MAX_PRODUCTS;
-            max_entries += if saturated { width } else { work.products().min(width) };
-            row += 1;
-        }
-        chunks.try_reserve(1).map_err(|_| Error::out_of_memory::<Chunk>(chunks.len()))?;
-        chunks.push(Chunk { rows: start..row, products, max_entries });
+    chunks: &mut Vec<Chunk>,
+) -> Result<()> {
+    let mut singles = rows.clone().zip(work).map(|(row, work)| {
+        let products = work.products();
+        let max_entries = if products < Work::MAX_PRODUCTS { products.min(width) } else { width };
+        Chunk { rows: row..row + 1, products, max_entries }
+    });
+    let mut next = singles.next();
+    while let Some(mut chunk) = next {
+        next = singles.find(|single| !chunk.absorb(single, a, TASK_COSTS.start));
+        reserve(chunks, 1)?;
+        chunks.push(chunk);
     }
-    Ok(chunks)
+    Ok(())
 }
 
 /// The column ranges of a giant row, each with at most `limit` entries.
