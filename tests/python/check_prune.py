@@ -73,7 +73,15 @@ def main() -> None:
     dense, packed = expected_files(load_file(args.model), args.in_out)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "pruned.safetensors"
-        command = [args.binary.resolve(), "prune", args.model, "-o", output, "--device", args.device]
+        command = [
+            args.binary.resolve(),
+            "prune",
+            args.model,
+            "-o",
+            output,
+            "--device",
+            args.device,
+        ]
         for form, options, expected in [("dense", [], dense), ("packed", ["--packed"], packed)]:
             report = subprocess.check_output([*command, *options], text=True)
             compare(load_file(output), expected)
