@@ -119,6 +119,10 @@ fn tensors_at_odd_offsets_have_the_same_values() {
         let file = Reader::open(&path).unwrap();
         assert_eq!(file.read::<f32>("w").unwrap(), [0.1, -2.0]);
         assert_eq!(file.read_rounded::<f16>("w").unwrap(), [0.1, -2.0].map(f16::from_f32));
+        let mut last = [0.0f64];
+        file.read_rounded_into("w", 1, &mut last).unwrap();
+        assert_eq!(last, [-2.0]);
+        assert!(file.read_rounded_into("w", 2, &mut last).is_err());
         assert!(file.read::<f16>("w").is_err() && file.read_rounded::<f32>("flag").is_err());
     }
 }

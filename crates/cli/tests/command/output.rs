@@ -32,13 +32,18 @@ fn an_input_is_never_replaced() {
 #[test]
 fn a_failed_write_keeps_the_earlier_file() {
     let folder = with_earlier_output();
-    let product = folder.command("spgemm column.mtx --transpose-b -o c.mtx");
-    // A limit on file size fails a write part of the way through, as a full disk does.
-    let mut limited = Command::new("sh");
-    limited.current_dir(&folder.0).args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$0\" \"$@\""]);
-    limited.arg(product.get_program()).args(product.get_args());
-    folder.assert_fails(limited, "c.mtx: File too large");
-    assert_eq!(folder.text("c.mtx"), "earlier");
+    let layers = ["a.weight", "b.weight", "c.weight"].map(|name| (name, &[64, 64][..]));
+    crate::prune::write_model(&folder, &layers);
+    for args in ["spgemm column.mtx --transpose-b -o c.mtx", "prune in.safetensors -o c.mtx"] {
+        // A limit on file size fails a write part of the way through, as a full disk does.
+        let (command, mut limited) = (folder.command(args), Command::new("sh"));
+        limited
+            .current_dir(&folder.0)
+            .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$0\" \"$@\""]);
+        limited.arg(command.get_program()).args(command.get_args());
+        folder.assert_fails(limited, "c.mtx: File too large");
+        assert_eq!(folder.text("c.mtx"), "earlier");
+    }
 }
 
 #[test]

@@ -9,9 +9,8 @@ const VALUES: [f32; 8] = [1.0, -3.0, 2.0, 0.0, 4.0, 1.0, -5.0, 2.0];
 const BY_ROWS: [f32; 8] = [0.0, -3.0, 2.0, 0.0, 4.0, 0.0, -5.0, 0.0];
 const BY_COLUMNS: [f32; 8] = [0.0, -3.0, 0.0, 0.0, 4.0, 0.0, -5.0, 2.0];
 
-/// A folder with `in.safetensors`, whose tensors all start with [`VALUES`].
-fn with_model(tensors: &[(&str, &[usize])]) -> Folder {
-    let folder = Folder::new();
+/// Writes `in.safetensors`, whose tensors all repeat [`VALUES`].
+pub fn write_model(folder: &Folder, tensors: &[(&str, &[usize])]) {
     let specs = tensors.iter().map(|(name, shape)| TensorSpec::new(*name, DType::F32, shape));
     let metadata = Metadata::from([("format".into(), "pt".into())]);
     let mut writer =
@@ -21,6 +20,11 @@ fn with_model(tensors: &[(&str, &[usize])]) -> Folder {
         writer.write(name, &values).unwrap();
     }
     writer.finish().unwrap();
+}
+
+fn with_model(tensors: &[(&str, &[usize])]) -> Folder {
+    let folder = Folder::new();
+    write_model(&folder, tensors);
     folder
 }
 
@@ -73,6 +77,15 @@ fn packed_layers_are_always_outputs_by_inputs() {
     assert_eq!(output.read::<f32>("norm.weight").unwrap(), VALUES);
     assert!(output.tensor("up.weight").is_err());
     folder.assert_refuses("prune out.safetensors -o again.safetensors", "found packed weights");
+}
+
+#[test]
+fn large_and_empty_layers_are_pruned() {
+    let folder = with_model(&[("large.weight", &[1100, 1000]), ("empty.weight", &[0, 8])]);
+    let (report, output) = prune(&folder, "");
+    let values = output.read::<f32>("large.weight").unwrap();
+    assert!(values.chunks(8).all(|eight| eight == BY_ROWS));
+    assert!(report.ends_with("2 layers pruned, kept energy 90.00%\n"), "{report}");
 }
 
 #[test]

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
-use rayon::prelude::*;
-use sparsefuse_core::{Element, with_element};
+use sparsefuse_core::{DType, Element, with_element};
 
 use super::{MAX_HEADER, Metadata, TensorSpec};
 use crate::error::{naming, zeroed};
@@ -72,18 +71,51 @@ impl Reader {
 
     /// The row-major elements of an f16, bf16, f32 or f64 tensor, each rounded to the nearest `T`.
     pub fn read_rounded<T: Element>(&self, name: &str) -> Result<Vec<T>> {
-        let Some(dtype) = self.tensor(name)?.dtype().filter(|&dtype| dtype != T::DTYPE) else {
-            return self.read(name);
-        };
-        with_element!(dtype, Stored => {
-            let stored = self.read::<Stored>(name)?;
-            let mut rounded = zeroed::<T>(stored.len())?;
-            rounded.par_chunks_mut(1 << 16).enumerate().for_each(|(chunk, rounded)| {
-                for (rounded, stored) in rounded.iter_mut().zip(&stored[chunk << 16..]) {
-                    *rounded = T::from_f64(Element::to_f64(*stored));
+        let (_, len) = self.float_elements(name)?;
+        let mut values = naming(&self.path, || zeroed(len))?;
+        self.read_rounded_into(name, 0, &mut values)?;
+        Ok(values)
+    }
+
+    /// As [`read_rounded`](Self::read_rounded), for as many elements from `start` as fill `out`.
+    pub fn read_rounded_into<T: Element>(
+        &self,
+        name: &str,
+        start: usize,
+        out: &mut [T],
+    ) -> Result<()> {
+        naming(&self.path, || {
+            let (dtype, len) = self.float_elements(name)?;
+            if start.saturating_add(out.len()) > len {
+                let cause = format!("`{name}` has {len} elements, not {} from {start}", out.len());
+                return Err(FileError::Format(cause));
+            }
+            if dtype == T::DTYPE {
+                return self.fill(name, start, out);
+            }
+            with_element!(dtype, Stored => {
+                let mut stored = zeroed::<Stored>(out.len())?;
+                self.fill(name, start, &mut stored)?;
+                for (rounded, stored) in out.iter_mut().zip(stored) {
+                    *rounded = T::from_f64(Element::to_f64(stored));
                 }
             });
-            Ok(rounded)
+            Ok(())
+        })
+    }
+
+    /// The type of a tensor's elements, and their number.
+    fn float_elements(&self, name: &str) -> Result<(DType, usize)> {
+        let spec = self.tensor(name)?;
+        let cause = || FileError::Format(format!("found {spec}, expected F16, BF16, F32 or F64"));
+        let dtype = spec.dtype().ok_or_else(|| cause().in_file(&self.path))?;
+        Ok((dtype, spec.bytes() / dtype.size()))
+    }
+
+    fn fill<T: Pod>(&self, name: &str, start: usize, out: &mut [T]) -> Result<()> {
+        self.with_data(name, |data| {
+            data.seek(SeekFrom::Start((start * size_of::<T>()) as u64))?;
+            Ok(data.read_exact(bytemuck::cast_slice_mut(out))?)
         })
     }
 
@@ -97,8 +129,7 @@ impl Reader {
                 return Err(FileError::Format(cause));
             }
             let mut values = zeroed::<T>(found.bytes() / size_of::<T>())?;
-            let bytes = bytemuck::cast_slice_mut(&mut values);
-            self.with_data(&found.name, |data| Ok(data.read_exact(bytes)?))?;
+            self.fill(&found.name, 0, &mut values)?;
             Ok(values)
         })
     }

@@ -1,7 +1,6 @@
 //! How much of a layer pruning keeps.
 
 use bytemuck::cast_slice;
-use rayon::prelude::*;
 use sparsefuse::half::slice::HalfFloatSliceExt;
 use sparsefuse::{DType, Element, bf16, f16};
 
@@ -25,7 +24,7 @@ pub fn sum_of_squares<T: Element>(values: &[T]) -> f64 {
         DType::BF16 => sum_in_lanes(&cast_slice::<T, bf16>(block).to_f32_vec()),
         DType::F32 | DType::F64 => sum_in_lanes(block),
     };
-    values.par_chunks(4096).map(sum_block).sum()
+    values.chunks(4096).map(sum_block).sum()
 }
 
 /// Separate sums let the loop run on vectors.

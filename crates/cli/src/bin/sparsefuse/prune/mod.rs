@@ -1,16 +1,19 @@
-//! `sparsefuse prune`. One tensor at a time is read, pruned on the device and written.
+//! `sparsefuse prune`. One tensor is read and pruned while another thread writes the one before.
 
 mod energy;
 mod layers;
 mod report;
 
 use std::cmp::Reverse;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 use sparsefuse::formats::safetensors::{Metadata, Reader, TensorSpec, Writer};
-use sparsefuse::{Backend, DType, Element, Sparse24Ext, with_element};
+use sparsefuse::{Backend, DType, Element, Shape, Sparse24Ext, Tensor, with_element};
 
 use self::energy::{Energy, sum_of_squares};
 use self::layers::{Layer, Order, Role};
@@ -19,6 +22,12 @@ use crate::console::{self, Destination};
 
 /// The metadata key of the packed layers, as a JSON list, whose source was stored `[in, out]`.
 const TRANSPOSED_KEY: &str = "sparsefuse.sparse24.transposed";
+
+/// Elements that go from the file to the device at a time.
+const CHUNK: usize = 1 << 19;
+
+/// What is left to do for one tensor, on the writing thread.
+type Job<'a> = Box<dyn FnOnce(&mut Writer, &mut Report) -> Result<()> + Send + 'a>;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,25 +64,26 @@ impl Args {
         let specs = plan.iter().flat_map(outputs).collect();
         let mut writer = Writer::create(destination.path, specs, self.metadata(&reader, &plan))?;
 
-        let total = plan.iter().map(|(tensor, _)| tensor.bytes() as u64).sum();
+        let sizes = plan.iter().map(|(tensor, _)| tensor.bytes() as u64);
+        let total = sizes.clone().sum();
         let counter = console::byte_counter(format!("pruning on {}", device.name()), Some(total));
         let mut report = Report::default();
-        for (tensor, role) in plan {
-            match role {
-                Role::Prune(layer) => {
-                    let energy = with_element!(layer.dtype, T => {
-                        self.prune::<T>(device, &reader, &mut writer, tensor, layer.order)
-                    });
-                    report.pruned(tensor, layer.order, energy?);
+        thread::scope(|scope| {
+            let (jobs, queue) = mpsc::sync_channel::<Job<'_>>(0);
+            let (writer, report, counter) = (&mut writer, &mut report, &counter);
+            let writing = thread::Builder::new().spawn_scoped(scope, move || {
+                sizes
+                    .zip(queue)
+                    .try_for_each(|(bytes, job)| job(writer, report).map(|()| counter.inc(bytes)))
+            })?;
+            for &(tensor, role) in &plan {
+                // The writer hangs up only on an error, which joining it gives.
+                if jobs.send(self.start(device, &reader, tensor, role)?).is_err() {
+                    break;
                 }
-                Role::Spare(reason) => {
-                    writer.copy(&tensor.name, &reader)?;
-                    report.spared(tensor, reason);
-                }
-                Role::Other => writer.copy(&tensor.name, &reader)?,
             }
-            counter.inc(tensor.bytes() as u64);
-        }
+            writing.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })?;
         writer.finish()?;
         drop(counter);
         destination.report(&report.render(destination.path))
@@ -108,31 +118,71 @@ impl Args {
         metadata
     }
 
-    fn prune<T: Element>(
+    fn start<'a>(
         &self,
-        device: &impl Backend,
+        device: &'a impl Backend,
+        reader: &'a Reader,
+        tensor: &'a TensorSpec,
+        role: Role,
+    ) -> Result<Job<'a>> {
+        match role {
+            Role::Prune(Layer { dtype, order, .. }) => {
+                with_element!(dtype, T => self.prune::<T, _>(device, reader, tensor, order))
+            }
+            Role::Spare(_) | Role::Other => Ok(Box::new(move |writer, report| {
+                if let Role::Spare(reason) = role {
+                    report.spared(tensor, reason);
+                }
+                Ok(writer.copy(&tensor.name, reader)?)
+            })),
+        }
+    }
+
+    fn prune<'a, T: Element, D: Backend>(
+        &self,
+        device: &'a D,
         reader: &Reader,
-        writer: &mut Writer,
-        tensor: &TensorSpec,
+        tensor: &'a TensorSpec,
         order: Order,
-    ) -> Result<Energy> {
-        let values = reader.read_rounded::<T>(&tensor.name)?;
-        let (len, total) = (values.len(), sum_of_squares(&values));
-        let mut dense = device.upload(&values, &tensor.shape)?;
-        drop(values);
+    ) -> Result<Job<'a>> {
+        let (mut dense, total) = upload::<T, D>(device, reader, tensor)?;
         let is_transposed = order == Order::InOut;
         let pruned = device.prune24(if is_transposed { dense.t() } else { dense.view() }).run()?;
-        let kept = if self.packed {
-            let packed = device.export24(&pruned)?;
-            writer.write_sparse24(&tensor.name, &packed)?;
-            sum_of_squares(packed.values())
-        } else {
-            let out = dense.view_mut();
-            device.decompress24_into(&pruned, if is_transposed { out.t() } else { out })?;
-            let values = device.read(dense.memory(), 0..len)?;
-            writer.write(&tensor.name, &values)?;
-            sum_of_squares(&values)
-        };
-        Ok(Energy { kept, total })
+        if self.packed {
+            return Ok(Box::new(move |writer, report| {
+                let packed = device.export24(&pruned)?;
+                report.pruned(
+                    tensor,
+                    order,
+                    Energy { kept: sum_of_squares(packed.values()), total },
+                );
+                Ok(writer.write_sparse24(&tensor.name, &packed)?)
+            }));
+        }
+        let out = dense.view_mut();
+        device.decompress24_into(&pruned, if is_transposed { out.t() } else { out })?;
+        Ok(Box::new(move |writer, report| {
+            let values = device.read(dense.memory(), 0..dense.shape().count())?;
+            report.pruned(tensor, order, Energy { kept: sum_of_squares(&values), total });
+            Ok(writer.write(&tensor.name, &values)?)
+        }))
     }
+}
+
+/// Moves a tensor to the device through a small buffer, and sums its squares on the way.
+fn upload<T: Element, D: Backend>(
+    device: &D,
+    reader: &Reader,
+    tensor: &TensorSpec,
+) -> Result<(Tensor<T, D>, f64)> {
+    let len = Shape::new(&tensor.shape)?.count();
+    let mut dense = Tensor::from_buffer(device, device.allocate(len)?, &tensor.shape)?;
+    let (mut buffer, mut energy) = (vec![T::default(); len.min(CHUNK)], 0.0);
+    for start in (0..len).step_by(CHUNK) {
+        let chunk = &mut buffer[..CHUNK.min(len - start)];
+        reader.read_rounded_into(&tensor.name, start, chunk)?;
+        energy += sum_of_squares(chunk);
+        device.write(dense.memory_mut(), start, chunk)?;
+    }
+    Ok((dense, energy))
 }
