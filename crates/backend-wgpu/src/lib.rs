@@ -1,1 +1,36 @@
-//! wgpu backend of sparsefuse.
+//! The wgpu backend of sparsefuse: WGSL kernels for any GPU that Vulkan, Metal or DirectX 12 reaches.
+//!
+//! ```no_run
+//! use sparsefuse_backend_wgpu::prelude::*;
+//!
+//! let dev = Wgpu::new()?;
+//! let x = dev.upload(&[1.0f32, 2.0], [1, 2])?;
+//! let w = dev.upload(&[3.0f32, 4.0], [1, 2])?;
+//! assert_eq!(dev.matmul(&x, w.t()).run()?.to_vec()?, [11.0]);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod buffer;
+mod capabilities;
+mod commands;
+mod device;
+mod gemm;
+mod pipelines;
+mod sparse24;
+mod spgemm;
+mod strided;
+mod transfer;
+
+pub use buffer::WgpuBuffer;
+pub use device::{Wgpu, WgpuOptions};
+pub use gemm::PackedRows;
+pub use wgpu;
+
+/// Everything that a program on wgpu needs.
+pub mod prelude {
+    pub use sparsefuse_core::prelude::*;
+    pub use sparsefuse_ops_gemm::prelude::*;
+    pub use sparsefuse_ops_sparse::prelude::*;
+
+    pub use crate::{Wgpu, WgpuOptions};
+}

@@ -1,0 +1,298 @@
+//! Queues a product: in blocks whose operands each fit a binding and whose work suits a watchdog,
+//! with operands that the kernels cannot read in place repacked first.
+
+use std::ops::Range;
+
+use sparsefuse_core::{Activation, DType, Result};
+use sparsefuse_shaders::{Constant, Shader};
+
+use super::kernel::{K_GRANULE, Plan};
+use crate::capabilities::sum_size;
+use crate::commands::{Dispatch, Window};
+use crate::device::Gpu;
+use crate::sparse24::packed_chunks;
+use crate::strided::{CHUNK_BYTES, Extent, Repacked, Strided, blocks, excess};
+use crate::transfer::pieces;
+
+/// The most of K that one dispatch takes.
+const LONGEST_WINDOW: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) enum Term<'a> {
+    Absent,
+    Operand(Strided<'a>),
+    /// What the output holds before the call.
+    Output,
+}
+
+impl<'a> Term<'a> {
+    fn operand(self) -> Option<Strided<'a>> {
+        match self {
+            Self::Operand(operand) => Some(operand),
+            _ => None,
+        }
+    }
+}
+
+/// A call without its types. Weights whose items are chunks are packed.
+pub(super) struct Product<'a> {
+    pub(super) plan: Plan,
+    pub(super) a: Strided<'a>,
+    pub(super) weights: Strided<'a>,
+    pub(super) gating: Option<Strided<'a>>,
+    /// C or the gating's bias, the bias and the residual.
+    pub(super) terms: [Term<'a>; 3],
+    pub(super) out: Strided<'a>,
+    /// Alpha and beta.
+    pub(super) scales: [f64; 2],
+    pub(super) activation: Activation,
+}
+
+/// An operand in place or its copy.
+enum Readable<'a> {
+    InPlace(Strided<'a>),
+    Copied(Repacked),
+}
+
+impl Readable<'_> {
+    fn get(&self) -> Strided<'_> {
+        match self {
+            Self::InPlace(operand) => *operand,
+            Self::Copied(copy) => copy.chunks(),
+        }
+    }
+}
+
+/// `Params` of `gemm/params.wgsl`, after `groups`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+struct Params {
+    m: u32,
+    n: u32,
+    batches: u32,
+    chunks: u32,
+    split_chunks: u32,
+    splits: u32,
+    parts: u32,
+    tiles: [u32; 2],
+    activation: u32,
+    terms: u32,
+    scales: [[u32; 2]; 2],
+    /// A and each side's weights.
+    factors: [[u32; 4]; 3],
+    /// The terms and the output.
+    places: [[u32; 4]; 4],
+}
+
+impl Params {
+    fn words(&self) -> &[u32] {
+        bytemuck::cast_slice(std::slice::from_ref(self))
+    }
+}
+
+impl Product<'_> {
+    pub(super) fn launch(&self, gpu: &Gpu) -> Result<()> {
+        let problem = &self.plan.problem;
+        let limit = gpu.can.binding_bytes;
+        let longest = (limit / 2 / problem.dtype.size()).min(LONGEST_WINDOW) / K_GRANULE * K_GRANULE;
+        // A product with no K still runs its epilogue.
+        let windows: Vec<_> = pieces(0..problem.k.max(1), longest)
+            .map(|window| window.start..window.end.min(problem.k))
+            .collect();
+        let parts = windows.iter().map(|window| self.splits(window)).sum();
+        for (start, extent) in blocks(problem.extent, |step| self.overflow(gpu, step, &windows[0], parts)) {
+            self.launch_block(gpu, start, extent, &windows, parts)?;
+        }
+        Ok(())
+    }
+
+    fn splits(&self, window: &Range<usize>) -> usize {
+        window.len().div_ceil(self.plan.split_k).max(1)
+    }
+
+    /// A and each side's weights, with the axis of the output that their rows lie along.
+    fn factors(&self) -> impl Iterator<Item = (Strided<'_>, usize)> {
+        [(self.a, 1), (self.weights, 2)].into_iter().chain(self.gating.map(|gating| (gating, 2)))
+    }
+
+    /// The chunks that hold `k` columns of a factor.
+    fn chunks(&self, axis: usize, k: usize) -> usize {
+        let problem = &self.plan.problem;
+        match problem.sparse && axis == 2 {
+            true => packed_chunks(problem.dtype, k),
+            false => k.div_ceil(problem.chunk()),
+        }
+    }
+
+    fn quad_bytes(&self) -> usize {
+        4 * self.plan.problem.sides() * sum_size(self.plan.problem.dtype)
+    }
+
+    /// The axis of the output to shorten, if a block of this extent passes a limit.
+    fn overflow(&self, gpu: &Gpu, step: Extent, window: &Range<usize>, parts: usize) -> Option<usize> {
+        let ([batches, m, n], k, limit) = (step, window.len(), gpu.can.binding_bytes);
+        let factor = |(factor, axis): (Strided<'_>, usize)| {
+            let chunks = self.chunks(axis, k);
+            let found = match self.in_place(factor) {
+                Some(factor) => factor.overflow([batches, step[axis], chunks], limit),
+                None => excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks),
+            };
+            found.map(|found| if found == 0 { 0 } else { axis })
+        };
+        let term = |term: Strided<'_>| match term.buffer == self.out.buffer {
+            true => excess(term.distinct([batches, m, n.next_multiple_of(8)]), limit / term.size),
+            false => term.overflow(step, limit),
+        };
+        let partial_quads = if parts > 1 { limit / self.quad_bytes() / parts } else { usize::MAX };
+        let work = k.max(1) * self.plan.problem.sides();
+        (self.factors().filter(|_| k > 0).find_map(factor))
+            .or_else(|| self.terms.iter().filter_map(|term| term.operand()).find_map(term))
+            .or_else(|| self.out.overflow(step, limit))
+            .or_else(|| excess([batches, m, n.div_ceil(4)], partial_quads))
+            .or_else(|| excess(step, gpu.can.dispatch_work / work))
+            .or_else(|| excess(self.tiles(step), gpu.can.most_groups() / self.splits(window)))
+    }
+
+    fn tiles(&self, [batches, m, n]: Extent) -> Extent {
+        let [tile_m, tile_n] = self.plan.tiling.tile;
+        [batches, m.div_ceil(tile_m), n.div_ceil(tile_n)]
+    }
+
+    /// A factor in chunks, if it is aligned. A dispatch cannot both read and write one buffer.
+    fn in_place<'a>(&self, factor: Strided<'a>) -> Option<Strided<'a>> {
+        factor.widened(CHUNK_BYTES, self.plan.problem.k).filter(|_| factor.buffer != self.out.buffer)
+    }
+
+    fn launch_block(
+        &self,
+        gpu: &Gpu,
+        start: Extent,
+        extent: Extent,
+        windows: &[Range<usize>],
+        parts: usize,
+    ) -> Result<()> {
+        let [batches, m, n] = extent;
+        let problem = &self.plan.problem;
+        let mut constants = gpu.can.element(problem.dtype)?;
+        constants.extend([("SIDES", problem.sides() as u32), ("GATED", problem.gated.into())]);
+        let mut params = Params {
+            m: m as u32,
+            n: n as u32,
+            batches: batches as u32,
+            split_chunks: (self.plan.split_k / problem.chunk()) as u32,
+            tiles: [1, 2].map(|axis| self.tiles(extent)[axis] as u32),
+            activation: self.activation as u32,
+            scales: self.scales.map(|scale| match problem.dtype {
+                DType::F64 => bytemuck::cast(scale),
+                _ => [(scale as f32).to_bits(), 0],
+            }),
+            ..Params::default()
+        };
+
+        let mut terms = [None, None, None];
+        for (readable, term) in terms.iter_mut().zip(self.terms) {
+            *readable = match term.operand().map(|term| term.from(start)) {
+                Some(term) if term.buffer == self.out.buffer => Some(Readable::Copied(gpu.repack(term, extent)?)),
+                term => term.map(Readable::InPlace),
+            };
+        }
+        let epilogue = self.epilogue(&terms, self.out.from(start), extent, &mut params);
+        if parts == 1 {
+            let kernel = epilogue.bind(gpu.dispatch(self.plan.tiling.shader, &constants));
+            return self.multiply(gpu, kernel, start, extent, &windows[0], params);
+        }
+
+        let quads = batches * m * n.div_ceil(4);
+        let scratch = gpu.allocate(parts * quads * self.quad_bytes())?;
+        let partials = Window::of(&scratch, self.quad_bytes(), 0..parts * quads);
+        for window in windows {
+            let kernel = gpu.dispatch(self.plan.tiling.shader, &constants);
+            self.multiply(gpu, kernel.with("PARTIAL", 1).write(8, partials), start, extent, window, params)?;
+            params.parts += self.splits(window) as u32;
+        }
+        let reduce = epilogue.bind(gpu.dispatch(Shader::Reduce, &constants));
+        reduce.read(1, partials).run_items(quads, params.words())
+    }
+
+    /// Binds the factors' part in `window` of K, and queues the kernel.
+    fn multiply(
+        &self,
+        gpu: &Gpu,
+        kernel: Dispatch<'_>,
+        start: Extent,
+        extent: Extent,
+        window: &Range<usize>,
+        mut params: Params,
+    ) -> Result<()> {
+        let mut readable = Vec::new();
+        for (factor, axis) in self.factors().filter(|_| !window.is_empty()) {
+            let rows = [extent[0], extent[axis], window.len()];
+            let from = |column| [start[0], start[axis], column];
+            let factor = match self.in_place(factor) {
+                Some(factor) => Readable::InPlace(factor.from(from(self.chunks(axis, window.start)))),
+                None => Readable::Copied(gpu.repack(factor.from(from(window.start)), rows)?),
+            };
+            readable.push((factor, [rows[0], rows[1], self.chunks(axis, window.len())]));
+        }
+        let mut kernel: Dispatch<'_> = kernel;
+        for index in 0..=self.plan.problem.sides() {
+            let bound = readable.get(index).map(|(factor, extent)| factor.get().bind(*extent));
+            params.factors[index] = bound.map_or([0; 4], |(_, at)| at);
+            kernel = kernel.read(1 + index as u32, bound.map(|(window, _)| window));
+        }
+        kernel.constants.extend(self.plan.constants());
+        params.chunks = self.chunks(1, window.len()) as u32;
+        params.splits = self.splits(window) as u32;
+        let groups = self.tiles(extent).iter().product::<usize>() * self.splits(window);
+        let work = extent.iter().product::<usize>() * window.len() * self.plan.problem.sides();
+        kernel.costing(work).run(groups, params.words())
+    }
+
+    fn epilogue<'a>(
+        &self,
+        terms: &'a [Option<Readable<'_>>; 3],
+        out: Strided<'a>,
+        extent: Extent,
+        params: &mut Params,
+    ) -> Epilogue<'a> {
+        let size = self.plan.problem.dtype.size();
+        let [c, bias, residual] = terms.each_ref().map(|term| match term.as_ref()? {
+            Readable::InPlace(term) => Some(*term),
+            Readable::Copied(copy) => Some(copy.chunks().narrowed(size)),
+        });
+        let elements = [c, bias, residual, Some(out)];
+        let quads = elements.map(|it| it.and_then(|it| it.widened(4 * it.size, extent[2])));
+        let aligned = quads.iter().flatten().count() == elements.iter().flatten().count();
+        let (operands, columns) = if aligned { (quads, extent[2] / 4) } else { (elements, extent[2]) };
+        let bound = operands.map(|it| it.map(|it| it.bind([extent[0], extent[1], columns])));
+        params.places = bound.map(|bound| bound.map_or([0; 4], |(_, at)| at));
+        // The bits that `gemm/epilogue.wgsl` tests: a term's own, or the next for the output.
+        let bit = |(term, shift)| match term {
+            Term::Absent => 0,
+            Term::Operand(_) => 1 << shift,
+            Term::Output => 2 << shift,
+        };
+        params.terms = self.terms.into_iter().zip([0, 2, 3]).map(bit).sum();
+        let [terms @ .., bound_out] = bound.map(|bound| bound.map(|(window, _)| window));
+        Epilogue {
+            terms,
+            out: bound_out.unwrap_or_else(|| out.bind(extent).0),
+            constants: [("QUADS", aligned.into()), ("HALF_OUT", (out.size == 2).into())],
+        }
+    }
+}
+
+/// What `gemm/epilogue.wgsl` binds.
+struct Epilogue<'a> {
+    terms: [Option<Window<'a>>; 3],
+    out: Window<'a>,
+    constants: [Constant; 2],
+}
+
+impl<'a> Epilogue<'a> {
+    fn bind(&self, mut dispatch: Dispatch<'a>) -> Dispatch<'a> {
+        dispatch.constants.extend(self.constants);
+        let [c, bias, residual] = self.terms;
+        dispatch.read(4, c).read(5, bias).read(6, residual).write(8, self.out)
+    }
+}

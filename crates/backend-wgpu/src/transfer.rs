@@ -1,0 +1,126 @@
+//! Copies between the host and the device. wgpu moves only whole words, and stages what it moves.
+
+use std::ops::Range;
+
+use futures_channel::oneshot;
+use sparsefuse_core::{Error, Plain, Result};
+use wgpu::BufferUsages;
+
+use crate::buffer::WgpuBuffer;
+use crate::device::{Gpu, byte_range};
+
+/// Blocking transfers go in pieces, so that staging never doubles a large buffer.
+const PIECE_BYTES: usize = 64 << 20;
+
+/// A copy on its way to the host.
+pub(crate) struct Read {
+    staging: wgpu::Buffer,
+    wanted: Range<usize>,
+    mapped: oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>,
+}
+
+impl Read {
+    /// Appends the values, once something has polled the device.
+    pub(crate) async fn finish<T: Plain>(self, gpu: &Gpu, values: &mut Vec<T>) -> Result<()> {
+        let mapped = self.mapped.await.map_err(|error| gpu.fault(error))?;
+        mapped.map_err(|error| gpu.fault(error))?;
+        let len = self.wanted.len() / size_of::<T>();
+        values.try_reserve(len).map_err(|_| Error::out_of_memory::<T>(len))?;
+        let view = self.staging.get_mapped_range(..).map_err(|error| gpu.fault(error))?;
+        values.extend_from_slice(bytemuck::cast_slice(&view[self.wanted]));
+        drop(view);
+        gpu.guard(|| self.staging.unmap())?;
+        gpu.recycle(self.staging);
+        Ok(())
+    }
+}
+
+/// A fault found only at the submit would take the other calls of its batch with it.
+pub(crate) fn check_usage(
+    operand: &'static str,
+    buffer: &wgpu::Buffer,
+    needed: BufferUsages,
+) -> Result<()> {
+    if buffer.usage().contains(needed) {
+        return Ok(());
+    }
+    let found = format_args!("a buffer with {:?}", buffer.usage());
+    Err(Error::invalid(operand, found, format_args!("one with {needed:?}")))
+}
+
+impl Gpu {
+    pub(crate) fn start_read<T: Plain>(
+        &self,
+        buffer: &wgpu::Buffer,
+        range: Range<usize>,
+    ) -> Result<Read> {
+        check_usage("memory", buffer, BufferUsages::COPY_SRC)?;
+        let bytes = byte_range::<T>(buffer, range)?;
+        let words = bytes.start / 4 * 4..bytes.end.next_multiple_of(4);
+        let staging = self.staging(words.len())?;
+        self.copy(buffer, words.clone(), &staging);
+        self.flush()?;
+        let (sender, mapped) = oneshot::channel();
+        self.guard(|| staging.map_async(wgpu::MapMode::Read, .., |result| drop(sender.send(result))))?;
+        Ok(Read { staging, wanted: bytes.start - words.start..bytes.end - words.start, mapped })
+    }
+
+    pub(crate) fn read<T: Plain>(&self, buffer: &wgpu::Buffer, range: Range<usize>) -> Result<Vec<T>> {
+        byte_range::<T>(buffer, range.clone())?;
+        let mut values = Vec::new();
+        values.try_reserve_exact(range.len()).map_err(|_| Error::out_of_memory::<T>(range.len()))?;
+        for piece in pieces(range, self.piece_bytes() / size_of::<T>()) {
+            let read = self.start_read::<T>(buffer, piece)?;
+            self.wait()?;
+            pollster::block_on(read.finish(self, &mut values))?;
+        }
+        Ok(values)
+    }
+
+    pub(crate) fn upload(&self, bytes: &[u8]) -> Result<WgpuBuffer> {
+        let buffer = self.allocate(bytes.len())?;
+        let (whole, rest) = bytes.split_at(bytes.len() / 4 * 4);
+        self.write(&buffer, 0, whole)?;
+        if !rest.is_empty() {
+            let mut last = [0; 4];
+            last[..rest.len()].copy_from_slice(rest);
+            self.write_words(&buffer, whole.len(), &last)?;
+        }
+        Ok(buffer)
+    }
+
+    pub(crate) fn write(&self, buffer: &wgpu::Buffer, start: usize, bytes: &[u8]) -> Result<()> {
+        check_usage("memory", buffer, BufferUsages::COPY_DST)?;
+        let (head, rest) = bytes.split_at((start.next_multiple_of(4) - start).min(bytes.len()));
+        let (whole, tail) = rest.split_at(rest.len() / 4 * 4);
+        self.write_within_word(buffer, start, head)?;
+        self.write_within_word(buffer, start + head.len() + whole.len(), tail)?;
+        for piece in pieces(0..whole.len(), self.piece_bytes()) {
+            if piece.start > 0 {
+                self.flush()?;
+                self.wait()?;
+            }
+            self.write_words(buffer, start + head.len() + piece.start, &whole[piece])?;
+        }
+        Ok(())
+    }
+
+    fn write_within_word(&self, buffer: &wgpu::Buffer, start: usize, bytes: &[u8]) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let first = start / 4 * 4;
+        let mut word = self.read::<u8>(buffer, first..first + 4)?;
+        word[start - first..][..bytes.len()].copy_from_slice(bytes);
+        self.write_words(buffer, first, &word)
+    }
+
+    fn piece_bytes(&self) -> usize {
+        PIECE_BYTES.min(self.can.binding_bytes / 16 * 16)
+    }
+}
+
+/// `range` in consecutive pieces of at most `len`.
+pub(crate) fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}

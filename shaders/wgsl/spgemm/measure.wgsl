@@ -1,0 +1,112 @@
+// Finds each row's products and span of columns, and from them its bin. A workgroup takes
+// `p.block` rows and spreads their entries over its threads, so a long row holds none of them up.
+
+#include common/entry
+#include spgemm/bins
+
+struct Params {
+    groups: u32,
+    rows: u32,
+    block: u32,
+    first_row: u32,
+    // 0 leaves the choice open, 1 is ESC and 2 is hash.
+    algorithm: u32,
+    // What one workgroup may be given. Rows past these go to ESC, which divides them.
+    most_entries: u32,
+    most_products: u32,
+    // The windows of one row, which a single thread lists.
+    most_windows: u32,
+}
+
+@group(0) @binding(3) var<storage, read> a_offsets: array<vec2<u32>>;
+@group(0) @binding(4) var<storage, read> a_columns: array<u32>;
+@group(0) @binding(5) var<storage, read> b_offsets: array<vec2<u32>>;
+@group(0) @binding(6) var<storage, read> b_columns: array<u32>;
+
+// Longer rows of B count as this long, so that no sum wraps.
+const LONGEST = 1u << 16u;
+
+var<workgroup> starts: array<u32, THREADS + 1u>;
+var<workgroup> products: array<atomic<u32>, THREADS>;
+var<workgroup> lows: array<atomic<u32>, THREADS>;
+var<workgroup> highs: array<atomic<u32>, THREADS>;
+
+fn visit(entry: u32) {
+    let inner = a_columns[entry];
+    let start = b_offsets[inner].x;
+    let end = b_offsets[inner + 1u].x;
+    if start == end {
+        return;
+    }
+    let low = b_columns[start];
+    let high = b_columns[end - 1u];
+    var row = 0u;
+#for s in 128 64 32 16 8 4 2 1
+    row += select(0u, $s, starts[row + $s] <= entry);
+#end
+    atomicAdd(&products[row], min(end - start, LONGEST));
+    atomicMin(&lows[row], low);
+    atomicMax(&highs[row], high);
+}
+
+fn choose_bin(entries: u32, work: u32, span: u32) -> u32 {
+    let open = p.algorithm == 0u;
+    if work == 0u {
+        return NO_BIN;
+    }
+    if open && entries <= MERGE_WAYS && work <= MERGE_PRODUCTS {
+        return MERGE_BIN;
+    }
+    let bound = min(work, span);
+    if min(work, entries * WIDE_WINDOW) > p.most_products {
+        return ESC_BIN;
+    }
+    if open && span <= NARROW_WINDOW && work * 4u >= span && work <= 16u * NARROW_WINDOW {
+        return NARROW_BIN;
+    }
+    // Each window searches every entry's row of B, and has a fixed cost besides.
+    let windows = (span - 1u) / WIDE_WINDOW + 1u;
+    let affordable = windows <= p.most_windows && windows * (64u + entries) / 2u <= work;
+    if affordable && (bound > LARGEST_LOAD || (open && work > 16u * NARROW_WINDOW)) {
+        return WIDE_BIN;
+    }
+    return select(hash_bin(bound), ESC_BIN, work > p.most_products);
+}
+
+fn run(group: u32) {
+    let first = group * p.block;
+    let count = min(p.block, p.rows - first);
+    starts[thread + 1u] = a_offsets[p.first_row + first + min(thread + 1u, count)].x;
+    if thread == 0u {
+        starts[0] = a_offsets[p.first_row + first].x;
+    }
+    atomicStore(&products[thread], 0u);
+    atomicStore(&lows[thread], 0xffffffffu);
+    atomicStore(&highs[thread], 0u);
+    workgroupBarrier();
+    let measured = p.algorithm != 1u && starts[THREADS] - starts[0] <= p.most_entries * THREADS;
+    if measured {
+        for (var entry = starts[0] + thread; entry < starts[THREADS]; entry += THREADS) {
+            visit(entry);
+        }
+    }
+    workgroupBarrier();
+
+    var row = Row();
+    row.a_start = starts[thread];
+    row.a_end = starts[thread + 1u];
+    row.low = atomicLoad(&lows[thread]);
+    row.high = atomicLoad(&highs[thread]);
+    let entries = row.a_end - row.a_start;
+    if entries > select(0u, p.most_entries, measured) {
+        row.bin = ESC_BIN;
+    } else {
+        let work = atomicLoad(&products[thread]);
+        row.bin = choose_bin(entries, work, row.high - row.low + 1u);
+        row.cost = work / task_count(row) + entries;
+    }
+    row.first_window = enrol(row);
+    if thread < count {
+        rows[first + thread] = row;
+    }
+}
