@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,9 @@ fn main() -> ExitCode {
         // The device inside has had its kernels forced under its own name.
         tests.memory().matmul_forcing(&[]).spgemm();
     }
+
+    #[cfg(feature = "wgpu")]
+    wgpu::register(&mut suite);
 
     suite.run()
 }

@@ -7,9 +7,12 @@ use wgpu::{CooperativeScalarType, DeviceType, Features};
 /// Bindings start at a multiple of this, which no adapter's alignment exceeds.
 pub(crate) const BINDING_ALIGNMENT: usize = 256;
 
+/// WGSL reaches the bits of an f64 only through a u64.
+const F64_FEATURES: Features = Features::SHADER_F64.union(Features::SHADER_INT64);
+
 /// The optional features that some kernel uses.
 pub(crate) const USEFUL_FEATURES: Features = Features::SHADER_F16
-    .union(Features::SHADER_F64)
+    .union(F64_FEATURES)
     .union(Features::SUBGROUP)
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
 
@@ -65,13 +68,13 @@ impl Capabilities {
         };
         // The kernel loads fragments through vectors, which only SPIR-V allows.
         let cooperative = info.backend == wgpu::Backend::Vulkan
-            && features.contains(USEFUL_FEATURES - Features::SHADER_F64);
+            && features.contains(USEFUL_FEATURES - F64_FEATURES);
         let (cores, work_bits) = match info.device_type {
             DeviceType::DiscreteGpu => (128, 37),
             _ => (16, 34),
         };
         Ok(Self {
-            f64: features.contains(Features::SHADER_F64),
+            f64: features.contains(F64_FEATURES),
             subgroups,
             fragment_side: [16, 8].into_iter().find(has_side).filter(|_| cooperative).map(|side| side as usize),
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
@@ -93,7 +96,7 @@ impl Capabilities {
             DType::F32 => "F32",
             DType::F64 if self.f64 => "F64",
             DType::F64 => {
-                let reason = "f64 needs the feature SHADER_F64, which this wgpu device lacks";
+                let reason = "f64 needs SHADER_F64 and SHADER_INT64, which this wgpu device lacks";
                 return Err(Error::Unsupported(reason.into()));
             }
         };

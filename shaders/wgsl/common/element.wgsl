@@ -57,12 +57,12 @@ fn widen_chunk(chunk: vec4<u32>) -> array<Real, CHUNK> {
 #if HALF
     let low = vec4(widen_pair(chunk.x), widen_pair(chunk.y));
     let high = vec4(widen_pair(chunk.z), widen_pair(chunk.w));
-    return array(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
+    return array<Real, CHUNK>(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w);
 #elif F32
     let values = bitcast<vec4<f32>>(chunk);
-    return array(values.x, values.y, values.z, values.w);
+    return array<Real, CHUNK>(values.x, values.y, values.z, values.w);
 #else
-    return array(bitcast<f64>(chunk.xy), bitcast<f64>(chunk.zw));
+    return array<Real, CHUNK>(real_from_bits(chunk.xy), real_from_bits(chunk.zw));
 #end
 }
 
@@ -71,10 +71,8 @@ fn widen_chunk(chunk: vec4<u32>) -> array<Real, CHUNK> {
 fn from_bits(bits: vec2<u32>) -> Real {
 #if HALF
     return widen_pair(bits.x).x;
-#elif F32
-    return bitcast<f32>(bits.x);
 #else
-    return bitcast<f64>(bits);
+    return real_from_bits(bits);
 #end
 }
 
@@ -103,11 +101,11 @@ const REAL_MAGNITUDE = vec2(0xffffffffu, 0x7fffffffu);
 const REAL_INFINITY = vec2(0u, 0x7ff00000u);
 
 fn real_bits(value: f64) -> vec2<u32> {
-    return bitcast<vec2<u32>>(value);
+    return vec2(u32(bitcast<u64>(value)), u32(bitcast<u64>(value) >> 32u));
 }
 
 fn real_from_bits(bits: vec2<u32>) -> f64 {
-    return bitcast<f64>(bits);
+    return bitcast<f64>(u64(bits.x) | (u64(bits.y) << 32u));
 }
 #else
 const REAL_MAGNITUDE = vec2(0x7fffffffu, 0u);

@@ -29,10 +29,10 @@ fn store_bits(index: u32, bits: vec2<u32>) {
 }
 
 fn store(index: u32, value: Real) {
-    out[index] = bitcast<RawWord>(value);
+    store_bits(index, real_bits(value));
 }
 
 fn stored(index: u32) -> Real {
-    return bitcast<Real>(out[index]);
+    return real_from_bits(vec2<u32>(out[index]));
 }
 #end

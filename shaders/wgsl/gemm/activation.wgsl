@@ -14,7 +14,7 @@ fn decay(a: f64) -> f64 {
 #for f in 479001600 39916800 3628800 362880 40320 5040 720 120 24 6 2 1 1
     series = fma(series, rest, 1.0 / $f.0);
 #end
-    return select(series * bitcast<f64>(vec2(0u, (1023u - twos) << 20u)), 0.0, a > 708.0);
+    return select(series * real_from_bits(vec2(0u, (1023u - twos) << 20u)), 0.0, a > 708.0);
 }
 
 // Φ(-a)·exp(a²/2), interpolated at Chebyshev nodes.

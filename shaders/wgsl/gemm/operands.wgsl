@@ -60,8 +60,8 @@ fn dense_chunks(unit: Unit, chunk: u32) -> array<vec4<u32>, 2> {
 #else
 alias Unit = vec4<u32>;
 
-fn dense_chunks(unit: Unit, chunk: u32) -> array<vec4<u32>, 1> {
-    return array(unit);
+fn dense_chunks(unit: Unit, chunk: u32) -> array<Unit, 1> {
+    return array<Unit, 1>(unit);
 }
 #end
 

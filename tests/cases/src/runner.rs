@@ -12,7 +12,7 @@ use crate::report::Report;
 use crate::{matmul, memory, prune, spgemm};
 
 const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
-const BACKENDS: [&str; 4] = ["cpu", "cuda", "wgpu", "any"];
+const BACKENDS: [&str; 6] = ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "any"];
 const SLOW: Duration = Duration::from_secs(20);
 
 /// When a test runs.

@@ -267,9 +267,9 @@ impl Product<'_> {
         let bound = operands.map(|it| it.map(|it| it.bind([extent[0], extent[1], columns])));
         params.places = bound.map(|bound| bound.map_or([0; 4], |(_, at)| at));
         // The bits that `gemm/epilogue.wgsl` tests: a term's own, or the next for the output.
-        let bit = |(term, shift)| match term {
+        let bit = |(term, shift): (_, u32)| match term {
             Term::Absent => 0,
-            Term::Operand(_) => 1 << shift,
+            Term::Operand(_) => 1u32 << shift,
             Term::Output => 2 << shift,
         };
         params.terms = self.terms.into_iter().zip([0, 2, 3]).map(bit).sum();

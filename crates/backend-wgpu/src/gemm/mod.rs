@@ -72,8 +72,8 @@ impl GemmOps for Wgpu {
         kernel::names(&self.0.can)
     }
 
-    fn choose_gemm<T: Element>(&self, call: &Gemm<'_, T, Self>) -> Result<String> {
-        Plan::choose(&self.0.can, problem(call), call.kernel).map(|plan| plan.to_string())
+    fn choose_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<String> {
+        Plan::choose(&self.0.can, problem(&call), call.kernel).map(|plan| plan.to_string())
     }
 
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()> {
