@@ -76,9 +76,15 @@ impl Capabilities {
         Ok(Self {
             f64: features.contains(F64_FEATURES),
             subgroups,
-            fragment_side: [16, 8].into_iter().find(has_side).filter(|_| cooperative).map(|side| side as usize),
+            fragment_side: [16, 8]
+                .into_iter()
+                .find(has_side)
+                .filter(|_| cooperative)
+                .map(|side| side as usize),
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
-            workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
+            workgroup_threads: limits
+                .max_compute_invocations_per_workgroup
+                .min(limits.max_compute_workgroup_size_x) as usize,
             groups_per_dimension: limits.max_compute_workgroups_per_dimension as usize,
             binding_bytes: binding.min(1 << 31) as usize - 2 * BINDING_ALIGNMENT,
             buffer_bytes: limits.max_buffer_size,

@@ -205,7 +205,13 @@ fn encode(device: &wgpu::Device, list: &[Command]) -> wgpu::CommandBuffer {
             }
             Command::Copy { source, bytes, target } => {
                 open_pass = None;
-                encoder.copy_buffer_to_buffer(source, bytes.start, target, 0, bytes.end - bytes.start);
+                encoder.copy_buffer_to_buffer(
+                    source,
+                    bytes.start,
+                    target,
+                    0,
+                    bytes.end - bytes.start,
+                );
             }
         }
     }
@@ -240,7 +246,12 @@ impl Gpu {
     }
 
     /// Queues a write of whole words, after everything gathered so far.
-    pub(crate) fn write_words(&self, buffer: &wgpu::Buffer, start: usize, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write_words(
+        &self,
+        buffer: &wgpu::Buffer,
+        start: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
         let mut commands = lock(&self.commands);
         if !commands.list.is_empty() {
             commands.submit(self)?;

@@ -247,7 +247,8 @@ impl Gpu {
     pub(crate) fn wait(&self) -> Result<()> {
         lock(&self.commands).note_idle();
         // `wgpu::Device::poll` panics if the device is lost while it waits.
-        let polled = self.device.as_core().map(|core| core.poll(wgpu::wgt::PollType::wait_indefinitely()));
+        let polled =
+            self.device.as_core().map(|core| core.poll(wgpu::wgt::PollType::wait_indefinitely()));
         polled.transpose().map_err(|error| self.fault(error))?;
         self.check_alive()
     }

@@ -56,8 +56,8 @@ fn build(device: &wgpu::Device, dispatch: &Dispatch<'_>) -> Pipeline {
         entry(binding.slot, wgpu::BufferBindingType::Storage { read_only: !binding.written })
     });
     let entries: Vec<_> = storage.chain([entry(0, wgpu::BufferBindingType::Uniform)]).collect();
-    let layout =
-        device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+    let layout = device
+        .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
     let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
         label,
         bind_group_layouts: &[Some(&layout)],

@@ -6,12 +6,12 @@ use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Ranking, Sparse24Ops};
 use sparsefuse_core::{DType, Element, Result, try_filled};
 use sparsefuse_shaders::Shader;
 
+use crate::Wgpu;
 use crate::commands::Window;
 use crate::device::Gpu;
 use crate::gemm::PackedRows;
 use crate::strided::{CHUNK_BYTES, Extent, Repacked, Strided, blocks, excess};
 use crate::transfer::pieces;
-use crate::Wgpu;
 
 const BLOCK_COLUMNS: usize = 256;
 const MASK_BYTES: usize = BLOCK_COLUMNS / 8;
@@ -20,16 +20,22 @@ const MOST_ELEMENTS: usize = 1 << 30;
 
 /// The chunks that hold the first `k` columns of a packed row.
 pub(crate) fn packed_chunks(dtype: DType, k: usize) -> usize {
-    (k.div_ceil(BLOCK_COLUMNS) * MASK_BYTES + k.div_ceil(32) * 16 * dtype.size()) / CHUNK_BYTES
+    // The 16 values kept of 32 columns fill as many chunks as a value has bytes.
+    k.div_ceil(BLOCK_COLUMNS) * (MASK_BYTES / CHUNK_BYTES) + k.div_ceil(32) * dtype.size()
 }
 
 /// Each run of bytes in the storage, beside the same run in the exchange format's masks (0) or
 /// values (1).
-fn exchange_runs(dtype: DType, [n, k]: [usize; 2]) -> impl Iterator<Item = (usize, usize, Range<usize>)> {
-    let bytes = move |columns: usize| [columns.div_ceil(32) * 4, columns.div_ceil(4) * 2 * dtype.size()];
+fn exchange_runs(
+    dtype: DType,
+    [n, k]: [usize; 2],
+) -> impl Iterator<Item = (usize, usize, Range<usize>)> {
+    let bytes =
+        move |columns: usize| [columns.div_ceil(32) * 4, columns.div_ceil(4) * 2 * dtype.size()];
     (0..if k == 0 { 0 } else { n }).flat_map(move |row| {
         pieces(0..k, BLOCK_COLUMNS).flat_map(move |block| {
-            let start = (row * packed_chunks(dtype, k) + packed_chunks(dtype, block.start)) * CHUNK_BYTES;
+            let start =
+                (row * packed_chunks(dtype, k) + packed_chunks(dtype, block.start)) * CHUNK_BYTES;
             [0, 1].map(|part| {
                 let first = row * bytes(k)[part];
                 let run = first + bytes(block.start)[part]..first + bytes(block.end)[part];
@@ -56,7 +62,11 @@ impl<'a> Rows<'a> {
     }
 
     /// The axis to shorten if `step` of `given`, or of its copy, is too large to bind.
-    fn overflow(given: Strided<'_>, step @ [_, rows, columns]: Extent, limit: usize) -> Option<usize> {
+    fn overflow(
+        given: Strided<'_>,
+        step @ [_, rows, columns]: Extent,
+        limit: usize,
+    ) -> Option<usize> {
         match given.strides[2] {
             1 => given.overflow(step, limit),
             _ => excess([1, rows, columns.next_multiple_of(8)], limit / given.size),
@@ -92,7 +102,8 @@ impl Gpu {
         };
         for (start, extent @ [_, rows, columns]) in whole_blocks(out.shape, overflow) {
             let dense = Rows::new(self, dense.from(start), extent)?;
-            let guide = guide.map(|guide| Rows::new(self, guide.from(start), extent)).transpose()?;
+            let guide =
+                guide.map(|guide| Rows::new(self, guide.from(start), extent)).transpose()?;
             let (dense, dense_at) = dense.get().bind(extent);
             let (guide, guide_at) = guide.as_ref().map(|guide| guide.get().bind(extent)).unzip();
             let packed = out.chunks().from([0, start[1], packed_chunks(dtype, start[2])]);
@@ -106,7 +117,12 @@ impl Gpu {
         Ok(())
     }
 
-    fn find_crowded(&self, dtype: DType, dense: Strided<'_>, shape: [usize; 2]) -> Result<Option<[usize; 2]>> {
+    fn find_crowded(
+        &self,
+        dtype: DType,
+        dense: Strided<'_>,
+        shape: [usize; 2],
+    ) -> Result<Option<[usize; 2]>> {
         let constants = self.can.element(dtype)?;
         let mut found = Vec::new();
         let overflow = |step| Rows::overflow(dense, step, self.can.binding_bytes);
@@ -159,7 +175,8 @@ impl Gpu {
     }
 
     fn export(&self, dtype: DType, packed: &PackedRows, parts: [&mut [u8]; 2]) -> Result<()> {
-        let bytes = self.read::<u8>(&packed.buffer, 0..packed.shape[0] * packed.row_chunks * CHUNK_BYTES)?;
+        let bytes =
+            self.read::<u8>(&packed.buffer, 0..packed.shape[0] * packed.row_chunks * CHUNK_BYTES)?;
         for (start, part, run) in exchange_runs(dtype, packed.shape) {
             parts[part][run.clone()].copy_from_slice(&bytes[start..][..run.len()]);
         }
@@ -187,7 +204,9 @@ impl Sparse24Ops for Wgpu {
         let dense = Strided::of("weights", &dense.elements)?;
         let ranking = match &ranking {
             Ranking::Magnitude => ("MAGNITUDE", None),
-            Ranking::ColumnScales(scales) => ("SCALES", Some(Strided::of("column_scales", scales)?)),
+            Ranking::ColumnScales(scales) => {
+                ("SCALES", Some(Strided::of("column_scales", scales)?))
+            }
             Ranking::Scores(scores) => ("SCORES", Some(Strided::of("scores", scores)?)),
             Ranking::Mask(mask) => ("MASK", Some(Strided::of("mask", mask)?)),
             Ranking::Unchanged => ("UNCHANGED", None),
@@ -195,11 +214,18 @@ impl Sparse24Ops for Wgpu {
         self.0.call(|gpu| gpu.prune(T::DTYPE, dense, ranking, out))
     }
 
-    fn find_crowded_group<T: Element>(&self, dense: Matrix<'_, T, Self>) -> Result<Option<[usize; 2]>> {
+    fn find_crowded_group<T: Element>(
+        &self,
+        dense: Matrix<'_, T, Self>,
+    ) -> Result<Option<[usize; 2]>> {
         self.0.find_crowded(T::DTYPE, Strided::of("weights", &dense.elements)?, dense.shape)
     }
 
-    fn launch_decompress24<T: Element>(&self, packed: &PackedRows, out: MatrixMut<'_, T, Self>) -> Result<()> {
+    fn launch_decompress24<T: Element>(
+        &self,
+        packed: &PackedRows,
+        out: MatrixMut<'_, T, Self>,
+    ) -> Result<()> {
         let out = Strided::new::<T>("out", out.elements.memory, out.elements.at)?;
         self.0.call(|gpu| gpu.decompress(T::DTYPE, packed, out))
     }
@@ -213,7 +239,8 @@ impl Sparse24Ops for Wgpu {
         let [n, k] = packed.shape;
         let mut values = try_filled(T::default(), n * 2 * k.div_ceil(4))?;
         let mut metadata = try_filled(0, n * k.div_ceil(32))?;
-        let parts = [bytemuck::cast_slice_mut(&mut metadata), bytemuck::cast_slice_mut(&mut values)];
+        let parts =
+            [bytemuck::cast_slice_mut(&mut metadata), bytemuck::cast_slice_mut(&mut values)];
         self.0.export(T::DTYPE, packed, parts)?;
         Ok((values, metadata))
     }

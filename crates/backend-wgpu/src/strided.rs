@@ -27,13 +27,20 @@ pub(crate) struct Strided<'a> {
 
 impl<'a> Strided<'a> {
     /// The caller's memory, which an error calls `operand`.
-    pub(crate) fn new<T>(operand: &'static str, buffer: &'a wgpu::Buffer, at: Placement) -> Result<Self> {
+    pub(crate) fn new<T>(
+        operand: &'static str,
+        buffer: &'a wgpu::Buffer,
+        at: Placement,
+    ) -> Result<Self> {
         check_usage(operand, buffer, wgpu::BufferUsages::STORAGE)?;
         let strides = [at.batch, at.row, at.column];
         Ok(Self { buffer, size: size_of::<T>(), offset: at.offset, strides })
     }
 
-    pub(crate) fn of<T: Element>(name: &'static str, operand: &Operand<'a, T, Wgpu>) -> Result<Self> {
+    pub(crate) fn of<T: Element>(
+        name: &'static str,
+        operand: &Operand<'a, T, Wgpu>,
+    ) -> Result<Self> {
         Self::new::<T>(name, operand.memory, operand.at)
     }
 
@@ -48,8 +55,12 @@ impl<'a> Strided<'a> {
         let [batch, row, column] = self.strides;
         let whole = [self.offset, batch, row, columns].iter().all(|items| items % ratio == 0);
         let strides = [batch / ratio, row / ratio, 1];
-        (whole && column == 1)
-            .then_some(Self { size, offset: self.offset / ratio, strides, ..self })
+        (whole && column == 1).then_some(Self {
+            size,
+            offset: self.offset / ratio,
+            strides,
+            ..self
+        })
     }
 
     /// The same memory in its own elements, of `size` bytes, from chunks.
@@ -86,7 +97,8 @@ impl<'a> Strided<'a> {
 
     /// `extent` without the batches or rows that only repeat others.
     pub(crate) fn distinct(&self, [batches, rows, columns]: Extent) -> Extent {
-        let unless_repeated = |extent, axis: usize| if self.strides[axis] == 0 { 1 } else { extent };
+        let unless_repeated =
+            |extent, axis: usize| if self.strides[axis] == 0 { 1 } else { extent };
         [unless_repeated(batches, 0), unless_repeated(rows, 1), columns]
     }
 }
@@ -107,10 +119,13 @@ pub(crate) fn blocks(
     extent: Extent,
     overflow: impl Fn(Extent) -> Option<usize>,
 ) -> impl Iterator<Item = (Extent, Extent)> {
+    // The other axes of an empty extent may be absurdly long.
+    let extent = if extent.contains(&0) { [0; 3] } else { extent };
     let mut step = extent.map(|extent| extent.max(1));
     while let Some(axis) = overflow(step).filter(|&axis| step[axis] > 1) {
         let half = step[axis].div_ceil(2);
-        step[axis] = if step[axis] > 256 { half.next_multiple_of(256) } else { half.next_power_of_two() };
+        step[axis] =
+            if step[axis] > 256 { half.next_multiple_of(256) } else { half.next_power_of_two() };
     }
     let [batches, rows, columns] = [0, 1, 2].map(|axis| pieces(0..extent[axis], step[axis]));
     batches.flat_map(move |batch| {
@@ -150,18 +165,27 @@ impl Gpu {
     pub(crate) fn repack(&self, source: Strided<'_>, extent: Extent) -> Result<Repacked> {
         let extent @ [batches, rows, columns] = source.distinct(extent);
         let chunks = (columns * source.size).div_ceil(CHUNK_BYTES);
-        let strides = [if batches > 1 { rows * chunks } else { 0 }, if rows > 1 { chunks } else { 0 }, 1];
-        let repacked = Repacked { buffer: self.allocate(batches * rows * chunks * CHUNK_BYTES)?, strides };
+        let strides =
+            [if batches > 1 { rows * chunks } else { 0 }, if rows > 1 { chunks } else { 0 }, 1];
+        let repacked =
+            Repacked { buffer: self.allocate(batches * rows * chunks * CHUNK_BYTES)?, strides };
         self.repack_into(source, extent, repacked.chunks())?;
         Ok(repacked)
     }
 
     /// Copies elements into rows of chunks, and pads each row's last chunk with zeros.
-    pub(crate) fn repack_into(&self, source: Strided<'_>, extent: Extent, packed: Strided<'_>) -> Result<()> {
+    pub(crate) fn repack_into(
+        &self,
+        source: Strided<'_>,
+        extent: Extent,
+        packed: Strided<'_>,
+    ) -> Result<()> {
         let constants = self.can.element(mover(source.size))?;
         let (per_chunk, limit) = (CHUNK_BYTES / source.size, self.can.binding_bytes);
-        let in_chunks = |[batches, rows, columns]: Extent| [batches, rows, columns.div_ceil(per_chunk)];
-        let overflow = |step| source.overflow(step, limit).or(packed.overflow(in_chunks(step), limit));
+        let in_chunks =
+            |[batches, rows, columns]: Extent| [batches, rows, columns.div_ceil(per_chunk)];
+        let overflow =
+            |step| source.overflow(step, limit).or(packed.overflow(in_chunks(step), limit));
         for (start, block @ [batches, rows, columns]) in blocks(extent, overflow) {
             let lead = start[2] % per_chunk;
             let filled @ [_, _, chunks] = in_chunks([batches, rows, lead + columns]);

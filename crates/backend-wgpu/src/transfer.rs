@@ -61,14 +61,22 @@ impl Gpu {
         self.copy(buffer, words.clone(), &staging);
         self.flush()?;
         let (sender, mapped) = oneshot::channel();
-        self.guard(|| staging.map_async(wgpu::MapMode::Read, .., |result| drop(sender.send(result))))?;
+        self.guard(|| {
+            staging.map_async(wgpu::MapMode::Read, .., |result| drop(sender.send(result)))
+        })?;
         Ok(Read { staging, wanted: bytes.start - words.start..bytes.end - words.start, mapped })
     }
 
-    pub(crate) fn read<T: Plain>(&self, buffer: &wgpu::Buffer, range: Range<usize>) -> Result<Vec<T>> {
+    pub(crate) fn read<T: Plain>(
+        &self,
+        buffer: &wgpu::Buffer,
+        range: Range<usize>,
+    ) -> Result<Vec<T>> {
         byte_range::<T>(buffer, range.clone())?;
         let mut values = Vec::new();
-        values.try_reserve_exact(range.len()).map_err(|_| Error::out_of_memory::<T>(range.len()))?;
+        values
+            .try_reserve_exact(range.len())
+            .map_err(|_| Error::out_of_memory::<T>(range.len()))?;
         for piece in pieces(range, self.piece_bytes() / size_of::<T>()) {
             let read = self.start_read::<T>(buffer, piece)?;
             self.wait()?;
@@ -121,6 +129,9 @@ impl Gpu {
 }
 
 /// `range` in consecutive pieces of at most `len`.
-pub(crate) fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(crate) fn pieces(
+    range: Range<usize>,
+    len: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }

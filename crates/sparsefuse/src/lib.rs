@@ -89,6 +89,8 @@ pub use any::{AnyBuffer, AnyDevice, DeviceKind};
 pub use sparsefuse_backend_cpu::{self as cpu, Cpu};
 #[cfg(feature = "cuda")]
 pub use sparsefuse_backend_cuda::{self as cuda, Cuda};
+#[cfg(feature = "wgpu")]
+pub use sparsefuse_backend_wgpu::{self as wgpu, Wgpu, WgpuOptions};
 pub use sparsefuse_core::prelude::*;
 pub use sparsefuse_core::{MAX_RANK, Plain, Result, half, with_element};
 #[cfg(feature = "formats")]
@@ -123,4 +125,6 @@ pub mod prelude {
     pub use crate::Cuda;
     #[cfg(any(feature = "cpu", feature = "cuda", feature = "wgpu"))]
     pub use crate::{AnyDevice, DeviceKind};
+    #[cfg(feature = "wgpu")]
+    pub use crate::{Wgpu, WgpuOptions};
 }

@@ -58,7 +58,8 @@ pub fn epsilon(dtype: DType) -> f64 {
 
 /// A NaN that arithmetic does not make, for memory that must be neither used nor changed.
 pub fn poison<T: Element>() -> T {
-    T::from_f64(f64::from_bits(0xFFFA_A000_0000_0000))
+    // An optimiser that narrows a constant NaN may keep other bits than the processor does.
+    T::from_f64(std::hint::black_box(f64::from_bits(0xFFFA_A000_0000_0000)))
 }
 
 #[inline]

@@ -41,11 +41,24 @@ impl Problem {
 
 #[derive(Clone, Copy, Debug)]
 enum Design {
-    Stream { quads: usize, threads: usize, unroll: usize },
+    Stream {
+        quads: usize,
+        threads: usize,
+        unroll: usize,
+    },
     /// `quads` is each thread's share of the tile, in fours. `k` is for 4-byte sums.
-    Tiled { tile: [usize; 2], quads: [usize; 2], k: usize, unroll: usize },
+    Tiled {
+        tile: [usize; 2],
+        quads: [usize; 2],
+        k: usize,
+        unroll: usize,
+    },
     /// Along M, N and K: the subgroups, and the fragments of each.
-    Cooperative { warps: [usize; 3], fragments: [usize; 3], ahead: usize },
+    Cooperative {
+        warps: [usize; 3],
+        fragments: [usize; 3],
+        ahead: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,13 +72,48 @@ struct Kernel {
 }
 
 const KERNELS: [Kernel; 7] = [
-    Kernel { name: "stream", design: Design::Stream { quads: 1, threads: 64, unroll: 2 }, rate: 50.0, groups_per_core: 8.0 },
-    Kernel { name: "tiled-thin", design: Design::Tiled { tile: [16, 128], quads: [1, 1], k: 16, unroll: 8 }, rate: 45.0, groups_per_core: 4.0 },
-    Kernel { name: "tiled-small", design: Design::Tiled { tile: [64, 64], quads: [1, 1], k: 16, unroll: 8 }, rate: 60.0, groups_per_core: 3.0 },
-    Kernel { name: "tiled-large", design: Design::Tiled { tile: [128, 128], quads: [2, 2], k: 16, unroll: 8 }, rate: 90.0, groups_per_core: 2.0 },
-    Kernel { name: "cooperative-thin", design: Design::Cooperative { warps: [1, 1, 8], fragments: [1, 2, 2], ahead: 1 }, rate: 250.0, groups_per_core: 2.0 },
-    Kernel { name: "cooperative-small", design: Design::Cooperative { warps: [2, 2, 1], fragments: [2, 2, 4], ahead: 1 }, rate: 400.0, groups_per_core: 3.0 },
-    Kernel { name: "cooperative-large", design: Design::Cooperative { warps: [2, 2, 1], fragments: [4, 4, 2], ahead: 1 }, rate: 650.0, groups_per_core: 2.0 },
+    Kernel {
+        name: "stream",
+        design: Design::Stream { quads: 1, threads: 64, unroll: 2 },
+        rate: 50.0,
+        groups_per_core: 8.0,
+    },
+    Kernel {
+        name: "tiled-thin",
+        design: Design::Tiled { tile: [16, 128], quads: [1, 1], k: 16, unroll: 8 },
+        rate: 45.0,
+        groups_per_core: 4.0,
+    },
+    Kernel {
+        name: "tiled-small",
+        design: Design::Tiled { tile: [64, 64], quads: [1, 1], k: 16, unroll: 8 },
+        rate: 60.0,
+        groups_per_core: 3.0,
+    },
+    Kernel {
+        name: "tiled-large",
+        design: Design::Tiled { tile: [128, 128], quads: [2, 2], k: 16, unroll: 8 },
+        rate: 90.0,
+        groups_per_core: 2.0,
+    },
+    Kernel {
+        name: "cooperative-thin",
+        design: Design::Cooperative { warps: [1, 1, 8], fragments: [1, 2, 2], ahead: 1 },
+        rate: 250.0,
+        groups_per_core: 2.0,
+    },
+    Kernel {
+        name: "cooperative-small",
+        design: Design::Cooperative { warps: [2, 2, 1], fragments: [2, 2, 4], ahead: 1 },
+        rate: 400.0,
+        groups_per_core: 3.0,
+    },
+    Kernel {
+        name: "cooperative-large",
+        design: Design::Cooperative { warps: [2, 2, 1], fragments: [4, 4, 2], ahead: 1 },
+        rate: 650.0,
+        groups_per_core: 2.0,
+    },
 ];
 
 pub(super) fn names(can: &Capabilities) -> Vec<&'static str> {
@@ -128,12 +176,16 @@ impl Design {
                 let threads = warp_count * widest;
                 let landing = warp_count * side * side * 4;
                 let fits = |buffers: &usize| {
-                    buffers * (m + sides * n) * (2 * k + CHUNK_BYTES) + landing <= can.workgroup_bytes
+                    buffers * (m + sides * n) * (2 * k + CHUNK_BYTES) + landing
+                        <= can.workgroup_bytes
                 };
-                let buffers = [2, 1].into_iter().find(fits).filter(|_| threads <= can.workgroup_threads)?;
+                let buffers =
+                    [2, 1].into_iter().find(fits).filter(|_| threads <= can.workgroup_threads)?;
                 let mut sizes = staging(problem, [m, n], k, threads, buffers, ahead);
                 sizes.extend(["WARPS_M", "WARPS_N", "WARPS_K"].into_iter().zip(warps));
-                sizes.extend(["FRAGMENTS_M", "FRAGMENTS_N", "FRAGMENTS_K"].into_iter().zip(fragments));
+                sizes.extend(
+                    ["FRAGMENTS_M", "FRAGMENTS_N", "FRAGMENTS_K"].into_iter().zip(fragments),
+                );
                 sizes.extend([
                     ("SIDE", side),
                     ("SIDE_16", (side == 16).into()),
@@ -178,7 +230,11 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn choose(can: &Capabilities, problem: Problem, forced: Option<&str>) -> Result<Self> {
+    pub(super) fn choose(
+        can: &Capabilities,
+        problem: Problem,
+        forced: Option<&str>,
+    ) -> Result<Self> {
         can.element(problem.dtype)?;
         let allowed = KERNELS.iter().filter(|kernel| forced.is_none_or(|name| name == kernel.name));
         let plans = allowed.filter_map(|kernel| Self::new(can, problem, kernel));
@@ -192,9 +248,9 @@ impl Plan {
         let tiling = kernel.design.fit(can, &problem)?;
         let granules = problem.k.div_ceil(K_GRANULE).max(1);
         let shares = (0..8).map(|halvings| granules.div_ceil(1 << halvings) * K_GRANULE);
-        let timed = shares.map(|share| share.min(LONGEST_SPLIT)).map(|split_k| {
-            (split_k, cycles(can, &problem, kernel, tiling.tile, split_k))
-        });
+        let timed = shares
+            .map(|share| share.min(LONGEST_SPLIT))
+            .map(|split_k| (split_k, cycles(can, &problem, kernel, tiling.tile, split_k)));
         let (split_k, cycles) = timed.min_by(|left, right| left.1.total_cmp(&right.1))?;
         Some(Self { problem, name: kernel.name, tiling, split_k, cycles })
     }
@@ -207,13 +263,22 @@ impl Plan {
             ("SPARSE", self.problem.sparse.into()),
             ("UNIT_CHUNKS", self.problem.unit_chunks()),
         ];
-        shared.into_iter().chain(self.tiling.sizes.iter().copied()).map(|(name, size)| (name, size as u32))
+        shared
+            .into_iter()
+            .chain(self.tiling.sizes.iter().copied())
+            .map(|(name, size)| (name, size as u32))
     }
 }
 
 /// The busiest core's cycles. A workgroup takes the longer of its arithmetic and its reads, a core
 /// with too few workgroups waits on memory, and a split K adds a pass over the partial sums.
-fn cycles(can: &Capabilities, problem: &Problem, kernel: &Kernel, [m, n]: [usize; 2], split_k: usize) -> f64 {
+fn cycles(
+    can: &Capabilities,
+    problem: &Problem,
+    kernel: &Kernel,
+    [m, n]: [usize; 2],
+    split_k: usize,
+) -> f64 {
     const BYTES_PER_CYCLE: f64 = 13.0;
     const DISPATCH_CYCLES: f64 = 5000.0;
     /// A tile's start and end cost as much as this much of K.

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use sparsefuse_core::{Activation, DType, Result};
+use sparsefuse_core::{Activation, DType, Error, Result};
 use sparsefuse_shaders::{Constant, Shader};
 
 use super::kernel::{K_GRANULE, Plan};
@@ -16,6 +16,8 @@ use crate::transfer::pieces;
 
 /// The most of K that one dispatch takes.
 const LONGEST_WINDOW: usize = 1 << 20;
+/// Only a view with a stride of 0 has rows this long.
+const LONGEST_K: u64 = 1 << 36;
 
 #[derive(Clone, Copy)]
 pub(super) enum Term<'a> {
@@ -93,14 +95,23 @@ impl Params {
 impl Product<'_> {
     pub(super) fn launch(&self, gpu: &Gpu) -> Result<()> {
         let problem = &self.plan.problem;
+        if problem.k as u64 > LONGEST_K {
+            return Err(Error::Unsupported(format!(
+                "K is {}, and wgpu takes up to {LONGEST_K}",
+                problem.k
+            )));
+        }
         let limit = gpu.can.binding_bytes;
-        let longest = (limit / 2 / problem.dtype.size()).min(LONGEST_WINDOW) / K_GRANULE * K_GRANULE;
+        let longest =
+            (limit / 2 / problem.dtype.size()).min(LONGEST_WINDOW) / K_GRANULE * K_GRANULE;
         // A product with no K still runs its epilogue.
         let windows: Vec<_> = pieces(0..problem.k.max(1), longest)
             .map(|window| window.start..window.end.min(problem.k))
             .collect();
         let parts = windows.iter().map(|window| self.splits(window)).sum();
-        for (start, extent) in blocks(problem.extent, |step| self.overflow(gpu, step, &windows[0], parts)) {
+        for (start, extent) in
+            blocks(problem.extent, |step| self.overflow(gpu, step, &windows[0], parts))
+        {
             self.launch_block(gpu, start, extent, &windows, parts)?;
         }
         Ok(())
@@ -129,13 +140,21 @@ impl Product<'_> {
     }
 
     /// The axis of the output to shorten, if a block of this extent passes a limit.
-    fn overflow(&self, gpu: &Gpu, step: Extent, window: &Range<usize>, parts: usize) -> Option<usize> {
+    fn overflow(
+        &self,
+        gpu: &Gpu,
+        step: Extent,
+        window: &Range<usize>,
+        parts: usize,
+    ) -> Option<usize> {
         let ([batches, m, n], k, limit) = (step, window.len(), gpu.can.binding_bytes);
         let factor = |(factor, axis): (Strided<'_>, usize)| {
             let chunks = self.chunks(axis, k);
             let found = match self.in_place(factor) {
                 Some(factor) => factor.overflow([batches, step[axis], chunks], limit),
-                None => excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks),
+                None => {
+                    excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks)
+                }
             };
             found.map(|found| if found == 0 { 0 } else { axis })
         };
@@ -160,7 +179,9 @@ impl Product<'_> {
 
     /// A factor in chunks, if it is aligned. A dispatch cannot both read and write one buffer.
     fn in_place<'a>(&self, factor: Strided<'a>) -> Option<Strided<'a>> {
-        factor.widened(CHUNK_BYTES, self.plan.problem.k).filter(|_| factor.buffer != self.out.buffer)
+        factor
+            .widened(CHUNK_BYTES, self.plan.problem.k)
+            .filter(|_| factor.buffer != self.out.buffer)
     }
 
     fn launch_block(
@@ -192,7 +213,9 @@ impl Product<'_> {
         let mut terms = [None, None, None];
         for (readable, term) in terms.iter_mut().zip(self.terms) {
             *readable = match term.operand().map(|term| term.from(start)) {
-                Some(term) if term.buffer == self.out.buffer => Some(Readable::Copied(gpu.repack(term, extent)?)),
+                Some(term) if term.buffer == self.out.buffer => {
+                    Some(Readable::Copied(gpu.repack(term, extent)?))
+                }
                 term => term.map(Readable::InPlace),
             };
         }
@@ -207,7 +230,14 @@ impl Product<'_> {
         let partials = Window::of(&scratch, self.quad_bytes(), 0..parts * quads);
         for window in windows {
             let kernel = gpu.dispatch(self.plan.tiling.shader, &constants);
-            self.multiply(gpu, kernel.with("PARTIAL", 1).write(8, partials), start, extent, window, params)?;
+            self.multiply(
+                gpu,
+                kernel.with("PARTIAL", 1).write(8, partials),
+                start,
+                extent,
+                window,
+                params,
+            )?;
             params.parts += self.splits(window) as u32;
         }
         let reduce = epilogue.bind(gpu.dispatch(Shader::Reduce, &constants));
@@ -229,7 +259,9 @@ impl Product<'_> {
             let rows = [extent[0], extent[axis], window.len()];
             let from = |column| [start[0], start[axis], column];
             let factor = match self.in_place(factor) {
-                Some(factor) => Readable::InPlace(factor.from(from(self.chunks(axis, window.start)))),
+                Some(factor) => {
+                    Readable::InPlace(factor.from(from(self.chunks(axis, window.start))))
+                }
                 None => Readable::Copied(gpu.repack(factor.from(from(window.start)), rows)?),
             };
             readable.push((factor, [rows[0], rows[1], self.chunks(axis, window.len())]));
@@ -263,7 +295,8 @@ impl Product<'_> {
         let elements = [c, bias, residual, Some(out)];
         let quads = elements.map(|it| it.and_then(|it| it.widened(4 * it.size, extent[2])));
         let aligned = quads.iter().flatten().count() == elements.iter().flatten().count();
-        let (operands, columns) = if aligned { (quads, extent[2] / 4) } else { (elements, extent[2]) };
+        let (operands, columns) =
+            if aligned { (quads, extent[2] / 4) } else { (elements, extent[2]) };
         let bound = operands.map(|it| it.map(|it| it.bind([extent[0], extent[1], columns])));
         params.places = bound.map(|bound| bound.map_or([0; 4], |(_, at)| at));
         // The bits that `gemm/epilogue.wgsl` tests: a term's own, or the next for the output.

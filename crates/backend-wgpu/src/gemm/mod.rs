@@ -24,12 +24,18 @@ pub struct PackedRows {
 
 impl PackedRows {
     pub(crate) fn allocate(gpu: &Gpu, shape: [usize; 2], row_chunks: usize) -> Result<Self> {
-        let buffer = gpu.allocate(shape[0].saturating_mul(row_chunks).saturating_mul(CHUNK_BYTES))?;
+        let buffer =
+            gpu.allocate(shape[0].saturating_mul(row_chunks).saturating_mul(CHUNK_BYTES))?;
         Ok(Self { buffer, shape, row_chunks })
     }
 
     pub(crate) fn chunks(&self) -> Strided<'_> {
-        Strided { buffer: &self.buffer, size: CHUNK_BYTES, offset: 0, strides: [0, self.row_chunks, 1] }
+        Strided {
+            buffer: &self.buffer,
+            size: CHUNK_BYTES,
+            offset: 0,
+            strides: [0, self.row_chunks, 1],
+        }
     }
 }
 
@@ -56,7 +62,10 @@ fn weights<'a, T: Element>(weights: &GemmWeights<'a, T, Wgpu>) -> Result<Strided
     }
 }
 
-fn term<'a, T: Element>(name: &'static str, addend: &Option<Addend<'a, T, Wgpu>>) -> Result<Term<'a>> {
+fn term<'a, T: Element>(
+    name: &'static str,
+    addend: &Option<Addend<'a, T, Wgpu>>,
+) -> Result<Term<'a>> {
     Ok(match addend {
         None => Term::Absent,
         Some(Addend::Output) => Term::Output,

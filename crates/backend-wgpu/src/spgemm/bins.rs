@@ -91,20 +91,24 @@ impl Bins {
 
     /// The kernel of a bin from [`MERGE_BIN`] on.
     pub(super) fn accumulator(&self, bin: usize, counting: bool) -> Accumulator {
-        let team = |shader, slots: usize, threads: usize, unroll: u32, flag: (&'static str, bool)| {
-            let constants = vec![
-                ("SLOTS", slots as u32),
-                ("THREADS", threads as u32),
-                ("LOG_THREADS", threads.ilog2()),
-                ("UNROLL", unroll),
-                (flag.0, flag.1.into()),
-            ];
-            Accumulator { shader, constants, tasks_per_group: 1 }
-        };
+        let team =
+            |shader, slots: usize, threads: usize, unroll: u32, flag: (&'static str, bool)| {
+                let constants = vec![
+                    ("SLOTS", slots as u32),
+                    ("THREADS", threads as u32),
+                    ("LOG_THREADS", threads.ilog2()),
+                    ("UNROLL", unroll),
+                    (flag.0, flag.1.into()),
+                ];
+                Accumulator { shader, constants, tasks_per_group: 1 }
+            };
         match bin {
             MERGE_BIN => Accumulator {
                 shader: Shader::Merge,
-                constants: vec![("THREADS", ITEM_THREADS as u32), ("MERGE_WAYS", MERGE_WAYS as u32)],
+                constants: vec![
+                    ("THREADS", ITEM_THREADS as u32),
+                    ("MERGE_WAYS", MERGE_WAYS as u32),
+                ],
                 tasks_per_group: ITEM_THREADS,
             },
             NARROW_BIN => team(Shader::Window, NARROW_WINDOW, 64, 4, ("CLIPS", false)),

@@ -69,7 +69,11 @@ struct Items {
 }
 
 impl<'a> Esc<'a> {
-    pub(super) fn new(product: &'a Product<'a>, counts: Window<'a>, target: Option<Target<'a>>) -> Self {
+    pub(super) fn new(
+        product: &'a Product<'a>,
+        counts: Window<'a>,
+        target: Option<Target<'a>>,
+    ) -> Self {
         Self { product, counts, target, item_bytes: 8 + sum_size(product.dtype) }
     }
 
@@ -104,7 +108,8 @@ impl<'a> Esc<'a> {
         let most_runs = (budget / 4 / (self.item_bytes + 20)).min(most_items);
         let batch = (budget / 4 * 3 / (2 * self.item_bytes + 4)).min(most_items / 2) as u64;
 
-        let mut entries = rows.iter().flat_map(|it| it.entries.clone().map(|entry| [entry, it.row])).peekable();
+        let mut entries =
+            rows.iter().flat_map(|it| it.entries.clone().map(|entry| [entry, it.row])).peekable();
         let (mut carry, mut last_count) = (None::<Items>, 0);
         while entries.peek().is_some() {
             let listed: Vec<_> = entries.by_ref().take(most_runs).collect();
@@ -156,7 +161,8 @@ impl<'a> Esc<'a> {
         let len = listed.len();
         let entries = gpu.upload(bytemuck::cast_slice(listed))?;
         let (runs, lengths) = (self.items(len)?, gpu.allocate(4 * len)?);
-        let params = |window: &Range<usize>| [len, window.start, window.len()].map(|word| word as u32);
+        let params =
+            |window: &Range<usize>| [len, window.start, window.len()].map(|word| word as u32);
         let (first, last) = (listed[0][0] as usize, listed[len - 1][0] as usize);
         for window in self.product.windows(a.nnz).filter(|it| it.start <= last && first < it.end) {
             let [columns, values] = self.product.entries(a, &window);
@@ -186,7 +192,8 @@ impl<'a> Esc<'a> {
     /// The carry, followed by `products`.
     fn expand(&self, runs: &Runs, products: Range<u64>, carry: Option<Items>) -> Result<Items> {
         let Product { gpu, b, .. } = *self.product;
-        let (carried, count) = (carry.as_ref().map_or(0, |it| it.len), (products.end - products.start) as usize);
+        let (carried, count) =
+            (carry.as_ref().map_or(0, |it| it.len), (products.end - products.start) as usize);
         let items = self.items(carried + count)?;
         if let Some(carry) = carry {
             gpu.copy(&carry.buffer, 0..carried * self.item_bytes, &items.buffer);
@@ -194,7 +201,15 @@ impl<'a> Esc<'a> {
         let (first, last) = (runs.run_of(products.start), runs.run_of(products.end - 1));
         for window in self.product.windows(b.nnz) {
             let [columns, values] = self.product.entries(b, &window);
-            let params = [count, window.start, window.len(), first, last + 1 - first, products.start as usize, carried];
+            let params = [
+                count,
+                window.start,
+                window.len(),
+                first,
+                last + 1 - first,
+                products.start as usize,
+                carried,
+            ];
             (self.dispatch(Shader::EscExpand))
                 .write(1, Window::of(&runs.runs, self.item_bytes, 0..runs.len))
                 .read(2, Window::of(&runs.entries, 8, 0..runs.len))
@@ -231,12 +246,28 @@ impl<'a> Esc<'a> {
         };
         let base = self.target.map_or(0, |(_, base, _)| base as u32);
         let params = |stride, window: &Range<usize>| {
-            let ([low, high], [start, end]) = (product.least_kept_words(), [*part.columns.start(), *part.columns.end()]);
-            [len as u32, stride, open_row, start, end, part.placed, base, window.start as u32, window.len() as u32, low, high]
+            let ([low, high], [start, end]) =
+                (product.least_kept_words(), [*part.columns.start(), *part.columns.end()]);
+            [
+                len as u32,
+                stride,
+                open_row,
+                start,
+                end,
+                part.placed,
+                base,
+                window.start as u32,
+                window.len() as u32,
+                low,
+                high,
+            ]
         };
         if self.target.is_some() || product.filters() {
             for stride in powers_below(FAN_IN, len) {
-                step().with("ADD", 1).with("FAN_IN", FAN_IN).run_items(len, &params(stride, &(0..0)))?;
+                step()
+                    .with("ADD", 1)
+                    .with("FAN_IN", FAN_IN)
+                    .run_items(len, &params(stride, &(0..0)))?;
             }
         }
         step().with("MARK", 1).run_items(len + 1, &params(0, &(0..0)))?;

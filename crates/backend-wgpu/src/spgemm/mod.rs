@@ -73,7 +73,11 @@ struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
-    fn new<T: Element>(gpu: &'a Gpu, call: &Spgemm<'a, T, Wgpu>, drop_tolerance: f64) -> Result<Self> {
+    fn new<T: Element>(
+        gpu: &'a Gpu,
+        call: &Spgemm<'a, T, Wgpu>,
+        drop_tolerance: f64,
+    ) -> Result<Self> {
         let mut product = Self {
             gpu,
             dtype: T::DTYPE,
@@ -122,7 +126,12 @@ impl<'a> Product<'a> {
     }
 
     /// Binds one window of the result as `spgemm/result.wgsl` expects.
-    fn writing<'b>(&self, dispatch: Dispatch<'b>, out: &'b Output, window: &Range<usize>) -> Dispatch<'b> {
+    fn writing<'b>(
+        &self,
+        dispatch: Dispatch<'b>,
+        out: &'b Output,
+        window: &Range<usize>,
+    ) -> Dispatch<'b> {
         dispatch
             .with("WRITES", 1)
             .with("HALF_OUT", self.dtype.size() == 2)

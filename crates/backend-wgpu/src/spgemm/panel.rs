@@ -49,7 +49,12 @@ impl Binning {
     }
 }
 
-fn binner<'a>(product: &Product<'a>, shader: Shader, summary: &'a wgpu::Buffer, records: Window<'a>) -> Dispatch<'a> {
+fn binner<'a>(
+    product: &Product<'a>,
+    shader: Shader,
+    summary: &'a wgpu::Buffer,
+    records: Window<'a>,
+) -> Dispatch<'a> {
     (product.gpu.dispatch(shader, &product.bins.constants()))
         .write(1, Window::of(summary, size_of::<Summary>(), 0..1))
         .write(2, records)
@@ -64,12 +69,21 @@ fn offsets_window<'a>(offsets: &'a wgpu::Buffer, rows: &Range<usize>) -> (Window
 fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> Result<Binning> {
     let Product { a, b, algorithm, .. } = *product;
     let (a_offsets, first_row) = offsets_window(a.offsets, rows);
-    let unless_esc = |buffer, size, len| (algorithm != Algorithm::Esc).then(|| Window::of(buffer, size, 0..len));
+    let unless_esc =
+        |buffer, size, len| (algorithm != Algorithm::Esc).then(|| Window::of(buffer, size, 0..len));
     // About two entries for each thread, so that long rows spread over many workgroups.
     let block = (2 * ITEM_THREADS * a.rows).div_ceil(a.nnz).min(ITEM_THREADS);
     let [most_entries, most_products] = product.bins.task_limits();
     let most_windows = (product.window_len(TASK_BYTES) as u32).min(1 << 15);
-    let params = [rows.len() as u32, block as u32, first_row, algorithm as u32, most_entries, most_products, most_windows];
+    let params = [
+        rows.len() as u32,
+        block as u32,
+        first_row,
+        algorithm as u32,
+        most_entries,
+        most_products,
+        most_windows,
+    ];
     Binning::new(product, Shader::Measure, records, |dispatch| {
         dispatch
             .with("THREADS", ITEM_THREADS)
@@ -155,7 +169,11 @@ impl Panel {
     }
 
     /// Lists the tasks of the latest binning, which can be done once.
-    fn list_tasks(&self, product: &Product<'_>, placing: Option<(&Output, usize)>) -> Result<WgpuBuffer> {
+    fn list_tasks(
+        &self,
+        product: &Product<'_>,
+        placing: Option<(&Output, usize)>,
+    ) -> Result<WgpuBuffer> {
         let summary = &self.binning.summary;
         let tasks = product.gpu.allocate(summary.start(BINS) * TASK_BYTES)?;
         let mut dispatch = binner(product, Shader::Assign, &self.binning.buffer, self.records())
@@ -178,7 +196,8 @@ impl Panel {
         let len = self.binning.summary.tasks[ESC_BIN] as usize;
         let words = product.gpu.read::<u32>(&tasks, 0..len * TASK_WORDS)?;
         let tasks = words.as_chunks::<TASK_WORDS>().0.iter();
-        let mut rows: Vec<_> = tasks.map(|&[start, end, _, _, row]| EscRow { row, entries: start..end }).collect();
+        let mut rows: Vec<_> =
+            tasks.map(|&[start, end, _, _, row]| EscRow { row, entries: start..end }).collect();
         rows.sort_unstable_by_key(|row| row.row);
         Ok(rows)
     }
@@ -202,9 +221,11 @@ impl Panel {
         for bin in (MERGE_BIN..BINS).filter(|&bin| summary.tasks[bin] > 0) {
             let accumulator = product.bins.accumulator(bin, target.is_none());
             let work = (summary.most_cost[bin] as usize).max(16) * PRODUCT_WORK;
-            let per_dispatch = (gpu.can.dispatch_work / work).clamp(gpu.can.cores, gpu.can.most_groups());
+            let per_dispatch =
+                (gpu.can.dispatch_work / work).clamp(gpu.can.cores, gpu.can.most_groups());
             for slice in pieces(summary.start(bin)..summary.start(bin + 1), per_dispatch) {
-                let constants = [&element[..], &accumulator.constants, &[gpu.can.subgroups_constant()]];
+                let constants =
+                    [&element[..], &accumulator.constants, &[gpu.can.subgroups_constant()]];
                 let dispatch = (gpu.dispatch(accumulator.shader, &constants.concat()))
                     .with("SUMS", sums)
                     .with("FILTERS", product.filters())
@@ -218,7 +239,8 @@ impl Panel {
                     Some((out, window)) => product.writing(dispatch, out, window),
                     None => dispatch.write(7, self.row_counts()),
                 };
-                let head = [slice.start, slice.len(), window.start, window.len(), 0].map(|word| word as u32);
+                let head = [slice.start, slice.len(), window.start, window.len(), 0]
+                    .map(|word| word as u32);
                 dispatch.costing(slice.len() * work).run(
                     slice.len().div_ceil(accumulator.tasks_per_group),
                     &[&head[..], &[least_low, least_high]].concat(),

@@ -11,6 +11,8 @@ macro_rules! with_device {
             AnyDevice::Cpu(ref $device) => $body,
             #[cfg(feature = "cuda")]
             AnyDevice::Cuda(ref $device) => $body,
+            #[cfg(feature = "wgpu")]
+            AnyDevice::Wgpu(ref $device) => $body,
         }
     };
 }
@@ -49,6 +51,9 @@ pub enum AnyDevice {
     /// An NVIDIA GPU.
     #[cfg(feature = "cuda")]
     Cuda(crate::Cuda),
+    /// Any adapter that wgpu reaches.
+    #[cfg(feature = "wgpu")]
+    Wgpu(crate::Wgpu),
 }
 
 impl AnyDevice {
@@ -74,6 +79,8 @@ impl AnyDevice {
             DeviceKind::Cpu => Ok(Self::Cpu(crate::Cpu::new())),
             #[cfg(feature = "cuda")]
             DeviceKind::Cuda => crate::Cuda::new(0).map(Self::Cuda),
+            #[cfg(feature = "wgpu")]
+            DeviceKind::Wgpu => crate::Wgpu::new().map(Self::Wgpu),
             #[allow(unreachable_patterns, reason = "every backend may be built in")]
             _ => Err(Error::NoDevice(format!("sparsefuse was built without its {kind} feature"))),
         }
@@ -86,12 +93,19 @@ impl AnyDevice {
             Self::Cpu(_) => DeviceKind::Cpu,
             #[cfg(feature = "cuda")]
             Self::Cuda(_) => DeviceKind::Cuda,
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(_) => DeviceKind::Wgpu,
         }
     }
 
     /// Whether this is a GPU that software imitates, which the CPU backend outruns.
     fn is_emulated(&self) -> bool {
-        false
+        match *self {
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(ref device) => !device.is_hardware(),
+            #[allow(unreachable_patterns, reason = "wgpu may be the only backend")]
+            _ => false,
+        }
     }
 }
 
