@@ -13,13 +13,15 @@ pub(super) trait Arithmetic: 'static {
     /// What accumulators hold.
     type Sum: Pod + Send + Sync;
 
-    /// The sum of no products: adding it changes no bit of any value.
+    /// What every sum starts from.
     const EMPTY: Self::Sum;
 
     fn widen(value: Self::Value) -> Self::Sum;
     fn multiply(left: Self::Sum, right: Self::Value) -> Self::Sum;
     fn add(sum: Self::Sum, product: Self::Sum) -> Self::Sum;
     fn round(sum: Self::Sum) -> Self::Value;
+    /// Whether the product of `left` and a value of zero bits leaves every sum as it is.
+    fn ignores_padding(left: Self::Sum) -> bool;
     /// What the drop rule compares.
     fn magnitude(value: Self::Value) -> u64;
 }
@@ -33,7 +35,7 @@ macro_rules! real {
             type Value = $value;
             type Sum = $sum;
 
-            const EMPTY: $sum = -0.0;
+            const EMPTY: $sum = 0.0;
 
             #[inline(always)]
             fn widen(value: $value) -> $sum {
@@ -53,6 +55,12 @@ macro_rules! real {
             #[inline(always)]
             fn round(sum: $sum) -> $value {
                 $round(sum)
+            }
+
+            // A sum that starts from +0 is never -0, which alone would change.
+            #[inline(always)]
+            fn ignores_padding(left: $sum) -> bool {
+                left.is_finite()
             }
 
             #[inline(always)]
@@ -90,6 +98,9 @@ impl Arithmetic for Pattern {
     fn multiply((): (), (): ()) {}
     fn add((): (), (): ()) {}
     fn round((): ()) {}
+    fn ignores_padding((): ()) -> bool {
+        true
+    }
     fn magnitude((): ()) -> u64 {
         0
     }

@@ -11,31 +11,31 @@ use sparsefuse_core::Result;
 use super::arithmetic::Arithmetic;
 use super::operands::{Row, SLACK, Sink};
 use super::simd::{BLOCK, Blocks, Simd};
+use super::tiles::{TILE, TiledRow, Tiles};
 use crate::buffer::{CpuBuffer, Pool};
 
 /// With this many products for each block, scanning every block costs less than marking blocks.
 const PRODUCTS_PER_UNMARKED_BLOCK: usize = 3;
-/// Nearly dense rows of B are added in runs of this many consecutive columns.
-const RUN: usize = 8;
 
-pub(super) struct Dense<M: Arithmetic> {
+pub(super) struct Dense<'a, M: Arithmetic> {
+    simd: Simd,
+    tiles: Option<&'a Tiles<M>>,
     sums: CpuBuffer<M::Sum>,
     marks: CpuBuffer<u8>,
     block_marks: CpuBuffer<u8>,
     marked_blocks: CpuBuffer<u32>,
 }
 
-impl<M: Arithmetic> Default for Dense<M> {
-    fn default() -> Self {
+impl<'a, M: Arithmetic> Dense<'a, M> {
+    pub fn new(simd: Simd, tiles: Option<&'a Tiles<M>>) -> Self {
         let (sums, marks, block_marks, marked_blocks) = Default::default();
-        Self { sums, marks, block_marks, marked_blocks }
+        Self { simd, tiles, sums, marks, block_marks, marked_blocks }
     }
-}
 
-impl<M: Arithmetic> Dense<M> {
-    /// Makes the window at least `width` wide, and not much wider than `limit`.
+    /// Makes the window hold any span of `width` columns, and not much wider than `limit`.
     #[inline]
     pub fn reserve(&mut self, pool: &Arc<Pool>, width: usize, limit: usize) -> Result<()> {
+        let width = width + 2 * TILE;
         if width <= self.sums.len() {
             return Ok(());
         }
@@ -44,9 +44,11 @@ impl<M: Arithmetic> Dense<M> {
 
     #[cold]
     fn grow(&mut self, pool: &Arc<Pool>, width: usize) -> Result<()> {
-        *self = Self::default();
+        *self = Self::new(self.simd, self.tiles);
         let blocks = width.div_ceil(BLOCK);
         let mut grown = Self {
+            simd: self.simd,
+            tiles: self.tiles,
             sums: CpuBuffer::unspecified(pool, blocks * BLOCK)?,
             marks: CpuBuffer::unspecified(pool, blocks * BLOCK)?,
             block_marks: CpuBuffer::unspecified(pool, blocks.next_multiple_of(BLOCK))?,
@@ -61,8 +63,9 @@ impl<M: Arithmetic> Dense<M> {
 
     /// Computes `row` and returns its length.
     #[inline(never)]
-    pub fn accumulate(&mut self, simd: Simd, row: &Row<M>, sink: Sink<M::Sum>) -> usize {
-        let blocks = row.span.len().div_ceil(BLOCK);
+    pub fn accumulate(&mut self, row: &Row<M>, sink: Sink<M::Sum>) -> usize {
+        let (simd, start) = (self.simd, window_start(row));
+        let blocks = ((row.span.end - start) as usize).div_ceil(BLOCK);
         let marked = if row.products >= PRODUCTS_PER_UNMARKED_BLOCK * blocks {
             self.scatter::<1>(row);
             Blocks::First(blocks)
@@ -73,7 +76,7 @@ impl<M: Arithmetic> Dense<M> {
             Blocks::Listed(&self.marked_blocks[..count])
         };
         let len = simd.take_marks(&mut self.marks, marked, sink.columns);
-        let (sums, start) = (&mut self.sums[..], row.span.start);
+        let sums = &mut self.sums[..];
         for (column, sum) in sink.columns[..len].iter_mut().zip(&mut sink.sums[..len]) {
             // SAFETY: the place of a mark is a place in `sums`, which is as long as `marks`.
             let slot = unsafe { sums.get_unchecked_mut(*column as usize) };
@@ -87,7 +90,7 @@ impl<M: Arithmetic> Dense<M> {
     #[inline(never)]
     pub fn accumulate_known(&mut self, row: &Row<M>, columns: &[u32], out: &mut [M::Sum]) {
         self.scatter::<0>(row);
-        let (sums, start) = (&mut self.sums[..], row.span.start);
+        let (sums, start) = (&mut self.sums[..], window_start(row));
         for (column, sum) in columns.iter().zip(out) {
             *sum = std::mem::replace(&mut sums[(column - start) as usize], M::EMPTY);
         }
@@ -96,54 +99,102 @@ impl<M: Arithmetic> Dense<M> {
     /// Adds the products to their sums, and sets `LEVELS` levels of marks.
     #[inline(always)]
     fn scatter<const LEVELS: usize>(&mut self, row: &Row<M>) {
-        assert!(row.span.len() <= self.sums.len());
-        let start = row.span.start as usize;
-        let sums = self.sums.as_mut_ptr();
-        let (marks, block_marks) = (self.marks.as_mut_ptr(), self.block_marks.as_mut_ptr());
-        // Adds `values` to consecutive columns. Its callers pass columns of the row's products.
-        let add = |column: u32, scale: M::Sum, values: &[M::Value]| {
-            let place = column as usize - start;
-            // SAFETY: the columns lie in the span, which fits the window; nothing else refers to it.
-            unsafe {
-                let sums = std::slice::from_raw_parts_mut(sums.add(place), values.len());
-                for (sum, &value) in sums.iter_mut().zip(values) {
-                    *sum = M::add(*sum, M::multiply(scale, value));
-                }
-                if LEVELS >= 1 {
-                    marks.add(place).write_bytes(u8::MAX, values.len());
-                }
-                if LEVELS == 2 {
-                    block_marks.add(place / BLOCK).write(u8::MAX);
-                }
-            }
+        assert!(row.span.len() + 2 * TILE <= self.sums.len());
+        let window = Window::<M, LEVELS> {
+            start: window_start(row) as usize,
+            sums: self.sums.as_mut_ptr(),
+            marks: self.marks.as_mut_ptr(),
+            block_marks: self.block_marks.as_mut_ptr(),
         };
-        row.for_each_segment(
+        let Some(tiles) = self.tiles.filter(|_| !row.clipped) else {
+            // SAFETY: the columns are those of the row's products.
+            return row.for_each_segment(
+                #[inline(always)]
+                |scale, columns, values| unsafe { window.add_entries(scale, columns, values) },
+            );
+        };
+        let (columns, values) = (row.operands.b.columns, row.operands.b_values);
+        self.simd.with_wide_vectors(
             #[inline(always)]
-            |scale, mut columns, mut values| {
-                if LEVELS < 2 && is_nearly_dense(columns) {
-                    while let (Some(run), Some(&copy)) =
-                        (columns.first_chunk::<RUN>(), values.first_chunk::<RUN>())
-                    {
-                        let step = if (run[RUN - 1] - run[0]) as usize == RUN - 1 {
-                            add(run[0], scale, &copy);
-                            RUN
-                        } else {
-                            add(run[0], scale, &copy[..1]);
-                            1
-                        };
-                        (columns, values) = (&columns[step..], &values[step..]);
-                    }
-                }
-                for (&column, &value) in columns.iter().zip(values) {
-                    add(column, scale, &[value]);
-                }
+            move || {
+                row.for_each_term(
+                    #[inline(always)]
+                    |scale, term, entries| {
+                        // SAFETY: the columns are those of the row's products, or tiles around them.
+                        unsafe {
+                            match tiles
+                                .row(term, entries.start)
+                                .filter(|_| M::ignores_padding(scale))
+                            {
+                                Some(tiled) => window.add_tiles(scale, tiled),
+                                None => window.add_entries(
+                                    scale,
+                                    &columns[entries.clone()],
+                                    &values[entries],
+                                ),
+                            }
+                        }
+                    },
+                );
             },
         );
     }
 }
 
+/// The column of the window's first sum. Tiles are aligned within the window as they are within B.
 #[inline(always)]
-fn is_nearly_dense(columns: &[u32]) -> bool {
-    let len = columns.len();
-    len >= 4 * RUN && ((columns[len - 1] - columns[0]) as usize) < len + len / RUN
+fn window_start<M: Arithmetic>(row: &Row<M>) -> u32 {
+    row.span.start & !(TILE as u32 - 1)
+}
+
+/// The arrays of a [`Dense`] that is borrowed exclusively and holds every tile of a row's span.
+struct Window<M: Arithmetic, const LEVELS: usize> {
+    start: usize,
+    sums: *mut M::Sum,
+    marks: *mut u8,
+    block_marks: *mut u8,
+}
+
+impl<M: Arithmetic, const LEVELS: usize> Window<M, LEVELS> {
+    /// # Safety
+    /// The columns must lie in the row's span.
+    #[inline(always)]
+    unsafe fn add_entries(&self, scale: M::Sum, columns: &[u32], values: &[M::Value]) {
+        for (&column, &value) in columns.iter().zip(values) {
+            let place = column as usize - self.start;
+            // SAFETY: the arrays cover the span.
+            unsafe {
+                let sum = self.sums.add(place);
+                *sum = M::add(*sum, M::multiply(scale, value));
+                if LEVELS >= 1 {
+                    *self.marks.add(place) = u8::MAX;
+                }
+                if LEVELS == 2 {
+                    *self.block_marks.add(place / BLOCK) = u8::MAX;
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// Each tile must have a column in the row's span.
+    #[inline(always)]
+    unsafe fn add_tiles(&self, scale: M::Sum, row: TiledRow<M::Value>) {
+        for ((&column, &marks), &values) in row.starts.iter().zip(row.marks).zip(row.values) {
+            let place = column as usize - self.start;
+            // SAFETY: the arrays cover every tile of the span, and start on a cache line.
+            unsafe {
+                let sums = &mut *self.sums.add(place).cast::<[M::Sum; TILE]>();
+                for (sum, value) in sums.iter_mut().zip(values) {
+                    *sum = M::add(*sum, M::multiply(scale, value));
+                }
+                if LEVELS >= 1 {
+                    *self.marks.add(place).cast::<u64>() |= u64::from_ne_bytes(marks);
+                }
+                if LEVELS == 2 {
+                    *self.block_marks.add(place / BLOCK) = u8::MAX;
+                }
+            }
+        }
+    }
 }

@@ -78,7 +78,7 @@ impl<M: Arithmetic> List<M> {
         sink: Sink<M::Sum>,
     ) -> usize {
         self.expand(rows);
-        self.sort_short_and_compress(simd, rows.products, lengths, rows.span.start, sink)
+        self.sort_short_and_compress(simd, rows.products, lengths, &rows.span, sink)
     }
 
     #[inline(never)]
@@ -89,7 +89,7 @@ impl<M: Arithmetic> List<M> {
         let mut len = 0;
         row.for_each_term(
             #[inline(always)]
-            |scale, entries| {
+            |scale, _, entries| {
                 let count = entries.end - entries.start;
                 // SAFETY: the reads are checked against B's length or lie in its row. The list holds
                 // the row's products and more than a step of slack.
@@ -149,7 +149,7 @@ impl<M: Arithmetic> List<M> {
         sink: Sink<M::Sum>,
     ) -> usize {
         if simd.sorts_short(len, span.len()) {
-            return self.sort_short_and_compress(simd, len, &mut [len as u32], span.start, sink);
+            return self.sort_short_and_compress(simd, len, &mut [len as u32], span, sink);
         }
         let (keys, spare) = self.keys[..2 * len].split_at_mut(len);
         for (place, (key, column)) in (0..).zip(keys.iter_mut().zip(&self.columns[..len])) {
@@ -172,15 +172,20 @@ impl<M: Arithmetic> List<M> {
         simd: Simd,
         len: usize,
         lengths: &mut [u32],
-        first_column: u32,
+        span: &Range<u32>,
         sink: Sink<M::Sum>,
     ) -> usize {
         let (firsts, repeats) = bytemuck::cast_slice_mut(&mut self.keys).split_at_mut(len + SLACK);
-        let rows = ShortRows { columns: &self.columns, lengths, first_column };
+        let rows = ShortRows {
+            columns: &self.columns,
+            lengths,
+            first_column: span.start,
+            width: span.len(),
+        };
         let entries = simd.sort_short(rows, Sorted { columns: sink.columns, firsts, repeats });
         let (products, sums) = (&self.sums[..len], &mut sink.sums[..entries]);
         for (sum, &place) in sums.iter_mut().zip(&*firsts) {
-            *sum = products[place as usize];
+            *sum = M::add(M::EMPTY, products[place as usize]);
         }
         for (earlier, &repeat) in repeats[..len - entries].iter().enumerate() {
             let sum = &mut sums[(repeat >> 16) as usize - earlier - 1];

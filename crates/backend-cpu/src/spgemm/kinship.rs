@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use sparsefuse_core::Result;
 
-use super::operands::Structure;
+use super::operands::{PROBES, Structure, probes};
 use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
-/// Relatives are looked for only if one in eight of this many rows has one.
-const PROBES: usize = 64;
 const ROWS_PER_BLOCK: usize = 2048;
 
 /// How a row's columns compare with those of the row above.
@@ -55,10 +53,7 @@ impl<'a> Relatives<'a> {
         threads: usize,
     ) -> Result<Option<Self>> {
         let common = |wanted| {
-            // Steps of the golden ratio fall in with no period of a grid.
-            let probes = (1..=PROBES).map(|probe| (probe as f64 * 0.618_033_988_75).fract());
-            let rows = probes.map(|place| (place * a.rows() as f64) as usize);
-            rows.filter(|&row| kinship(&a, row) == wanted).count() >= PROBES / 8
+            probes(a.rows()).filter(|&row| kinship(&a, row) == wanted).count() >= PROBES / 8
         };
         if a.columns.len() >= b.rows() && common(Kinship::Shifted) {
             let mut shifted_in_b = CpuBuffer::unspecified(pool, b.rows())?;

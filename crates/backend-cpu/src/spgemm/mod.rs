@@ -17,6 +17,7 @@ mod simd;
 mod team;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod worker;
 
 use sparsefuse_core::ops::{CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
@@ -28,6 +29,7 @@ use self::assemble::{assemble, tally};
 use self::operands::{Operands, Structure};
 use self::plan::{Plan, Task};
 use self::simd::Simd;
+use self::tiles::Tiles;
 use self::worker::Job;
 use crate::Cpu;
 use crate::buffer::{CpuBuffer, check_fits_in_memory};
@@ -82,10 +84,14 @@ impl<'a> Product<'a> {
         plan: &'b Plan,
         [a_values, b_values]: [&'b [M::Value]; 2],
         least_kept: u64,
-    ) -> Job<'b, M> {
+    ) -> Result<Job<'b, M>> {
         let &Self { device, simd, a, b, algorithm, .. } = self;
         let operands = Operands { a, b, a_values, b_values };
-        Job { pool: &device.pool, simd, plan, operands, algorithm, least_kept }
+        let tiles = match algorithm {
+            Algorithm::Auto => Tiles::new(&device.pool, &operands, plan)?,
+            _ => None,
+        };
+        Ok(Job { pool: &device.pool, simd, plan, operands, tiles, algorithm, least_kept })
     }
 
     /// The symbolic phase.
@@ -93,14 +99,14 @@ impl<'a> Product<'a> {
         let [a, b] = [self.a, self.b].map(|matrix| vec![(); matrix.columns.len()]);
         let plan = self.plan()?;
         let tasks = plan.tasks().map(|task| (task, ()));
-        tally(&self.job::<Pattern>(&plan, [&a, &b], 0), tasks, |(), len| len as u64)
+        tally(&self.job::<Pattern>(&plan, [&a, &b], 0)?, tasks, |(), len| len as u64)
     }
 
     /// The numeric phase.
     fn multiply(&self, dtype: DType, values: [&[u8]; 2], least_kept: u64) -> Result<Arrays<u8>> {
         let plan = self.plan()?;
         with_element!(dtype, T => {
-            let job = self.job::<Real<T>>(&plan, values.map(bytemuck::cast_slice), least_kept);
+            let job = self.job::<Real<T>>(&plan, values.map(bytemuck::cast_slice), least_kept)?;
             let (offsets, columns, values) = self.run(&job)?;
             Ok((offsets, columns, values.cast()))
         })

@@ -98,9 +98,9 @@ impl<M: Arithmetic> Row<'_, M> {
         self.products.min(self.span.len())
     }
 
-    /// Calls `visit` with each value of A's row, in order, and the entries of B that it multiplies.
+    /// Calls `visit` with each value of A's row, in order, its row of B, and that row's entries.
     #[inline(always)]
-    pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, Range<usize>)) {
+    pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, usize, Range<usize>)) {
         let &Operands { a, b, a_values, b_values } = self.operands;
         let (clipped, prefetches) = (self.clipped, self.prefetch);
         // SAFETY: it is called with columns of A, and B has an offset for each and one more.
@@ -122,7 +122,7 @@ impl<M: Arithmetic> Row<'_, M> {
                 false => offset(row)..offset(row + 1),
                 true => b.entries_within(row, &self.span),
             };
-            visit(M::widen(scale), entries);
+            visit(M::widen(scale), row, entries);
         }
     }
 
@@ -132,7 +132,7 @@ impl<M: Arithmetic> Row<'_, M> {
         let (columns, values) = (self.operands.b.columns, self.operands.b_values);
         self.for_each_term(
             #[inline(always)]
-            |scale, entries| {
+            |scale, _, entries| {
                 // SAFETY: the entries are part of a row of B.
                 let (columns, values) = unsafe {
                     (columns.get_unchecked(entries.clone()), values.get_unchecked(entries))
@@ -151,3 +151,10 @@ pub(super) struct Sink<'a, S> {
 
 /// Vector stores may run this many values past the last one that counts.
 pub(super) const SLACK: usize = 64;
+
+pub(super) const PROBES: usize = 64;
+
+/// Places in `0..len` that tell what a matrix is like. Steps of the golden ratio fall in with no period.
+pub(super) fn probes(len: usize) -> impl Iterator<Item = usize> {
+    (1..=PROBES).map(move |probe| ((probe as f64 * 0.618_033_988_75).fract() * len as f64) as usize)
+}

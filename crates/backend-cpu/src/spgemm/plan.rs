@@ -28,10 +28,11 @@ const TASKS_PER_WORKER: usize = 16;
 const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
 
 const MIN_BYTES_PER_WORKER: usize = 1 << 20;
-/// For each entry of a task: four staging buffers of 12 bytes, 56 to sort and 16 of hash table.
-const BYTES_PER_TASK_ENTRY: usize = 192;
-/// For each column of the dense window: a sum and a mark.
-const BYTES_PER_WINDOW_COLUMN: usize = 32;
+/// Half of the budget is for tasks. An entry takes 12 bytes in each of four staging buffers, 56 to sort
+/// and 16 of hash table.
+const BYTES_PER_TASK_ENTRY: usize = 256;
+/// A quarter is for dense windows, where a column takes a sum and a mark. The last is for tiles.
+const BYTES_PER_WINDOW_COLUMN: usize = 36;
 
 /// A row's number of products, and its kinship in the product.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -106,6 +107,8 @@ pub(super) struct Plan<'a> {
     pub task_entries: usize,
     /// The widest dense window that the budget allows.
     pub window: usize,
+    /// The most that a tiled copy of B may take.
+    pub tile_bytes: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -151,7 +154,17 @@ impl<'a> Plan<'a> {
         chunks.dedup_by(|next, chunk| chunk.absorb(next, &a, task_cost));
         let largest = chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
         let (task_entries, window) = (largest.min(entry_limit), bytes / BYTES_PER_WINDOW_COLUMN);
-        Ok(Self { a, b, work, chunks, products, workers, task_entries, window })
+        Ok(Self {
+            a,
+            b,
+            work,
+            chunks,
+            products,
+            workers,
+            task_entries,
+            window,
+            tile_bytes: budget / 4,
+        })
     }
 
     /// The product has no more entries than this.

@@ -52,11 +52,11 @@ fn expected(
         for term in start as usize..end as usize {
             let row = a.columns()[term] as usize;
             for entry in b.offsets()[row] as usize..b.offsets()[row + 1] as usize {
-                *sums.entry(b.columns()[entry]).or_insert(-0.0) +=
+                *sums.entry(b.columns()[entry]).or_insert(0.0) +=
                     a.values()[term] * b.values()[entry];
             }
         }
-        sums.retain(|_, sum: &mut f64| sum.abs() >= tolerance);
+        sums.retain(|_, sum: &mut f64| sum.is_nan() || sum.abs() >= tolerance);
         columns.extend(sums.keys());
         values.extend(sums.values().map(|sum| sum.to_bits()));
         offsets.push(columns.len() as u64);
@@ -121,6 +121,8 @@ fn repeated_and_shifted_patterns() {
     });
     let blocks = matrix([n, n], |row, _| (0..6).map(|i| (row / 3 * 7 + i * i) % n).collect());
     check(&stencil, &stencil);
+    let band = matrix([n, n], |row, _| (row.saturating_sub(10)..n.min(row + 11)).collect());
+    check(&band, &band);
     check(&blocks, &stencil);
     check(&stencil, &blocks);
 }
@@ -131,6 +133,14 @@ fn nearly_dense_rows() {
         (0..70).filter(|_| row < 9 || random.below(30) > 0).collect()
     });
     check(&a, &a);
+}
+
+#[test]
+fn infinity_does_not_meet_the_padding_of_tiles() {
+    let b = matrix([4, 64], |row, _| (0..64).filter(|column| column % 5 != row).collect());
+    let (offsets, columns, mut values) = matrix([40, 4], |_, _| (0..4).collect()).into_parts();
+    values[41] = f64::INFINITY;
+    check(&CsrMatrix::new([40, 4], offsets, columns, values).unwrap(), &b);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use super::hash::Table;
 use super::operands::{Operands, Row, SLACK, Sink};
 use super::plan::{Plan, Task, Work};
 use super::simd::Simd;
+use super::tiles::Tiles;
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Short rows are sorted in batches that fit the L1 cache.
@@ -27,6 +28,7 @@ pub(super) struct Job<'a, M: Arithmetic> {
     pub simd: Simd,
     pub plan: &'a Plan<'a>,
     pub operands: Operands<'a, M>,
+    pub tiles: Option<Tiles<M>>,
     pub algorithm: Algorithm,
     /// Entries of a smaller magnitude are dropped.
     pub least_kept: u64,
@@ -58,7 +60,7 @@ impl<M: Arithmetic> Staging<M> {
 
 pub(super) struct Worker<'a, M: Arithmetic> {
     job: &'a Job<'a, M>,
-    dense: Dense<M>,
+    dense: Dense<'a, M>,
     list: List<M>,
     table: Table,
     chooser: Chooser,
@@ -68,7 +70,8 @@ pub(super) struct Worker<'a, M: Arithmetic> {
 
 impl<'a, M: Arithmetic> Worker<'a, M> {
     pub fn new(job: &'a Job<'a, M>) -> Self {
-        let (dense, list, table) = Default::default();
+        let (list, table) = Default::default();
+        let dense = Dense::new(job.simd, job.tiles.as_ref());
         let chooser = Chooser::new(job.simd, job.algorithm, job.plan, job.operands.b.width);
         Self { job, dense, list, table, chooser, lengths: [0; _] }
     }
@@ -98,9 +101,10 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         sums: &mut [M::Sum],
         ends: &mut [u64],
     ) -> Result<usize> {
-        let Job { operands, plan, .. } = self.job;
+        let Job { operands, plan, tiles, .. } = self.job;
         let Operands { a, b, .. } = operands;
-        let (clipped, prefetch) = (task.piece.is_some(), b.columns.len() > CACHED_ENTRIES);
+        let clipped = task.piece.is_some();
+        let prefetch = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
         let rows = task.rows.start..task.rows.end.max(task.rows.start + 1);
         let (mut next, mut len) = (rows.start, 0);
         // The entries and the span of the row above, if it went through the dense window.
@@ -177,14 +181,15 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             Accumulator::Copy => {
                 row.for_each_segment(|scale, columns, values| {
                     sink.columns[..columns.len()].copy_from_slice(columns);
-                    let products = values.iter().map(|&value| M::multiply(scale, value));
+                    let products =
+                        values.iter().map(|&value| M::add(M::EMPTY, M::multiply(scale, value)));
                     sink.sums.iter_mut().zip(products).for_each(|(sum, product)| *sum = product);
                 });
                 row.products
             }
             Accumulator::Dense => {
                 self.dense.reserve(pool, row.span.len(), self.chooser.window)?;
-                self.dense.accumulate(simd, row, sink)
+                self.dense.accumulate(row, sink)
             }
             Accumulator::Esc => {
                 self.list.reserve(pool, row.products.min(list_limit), list_limit)?;

@@ -25,8 +25,10 @@ pub(super) struct ShortRows<'a> {
     pub columns: &'a [u32],
     /// Each row's number of products. The sort replaces it with where the row's entries end.
     pub lengths: &'a mut [u32],
-    /// No column is smaller, and none is too far above it for [`Simd::sorts_short`].
+    /// No column is smaller.
     pub first_column: u32,
+    /// No column is this far above `first_column`. With it, each row passes [`Simd::sorts_short`].
+    pub width: usize,
 }
 
 /// How listed products make up entries. Each array has [`SLACK`] more than it needs.
@@ -50,6 +52,7 @@ fn place_bits(len: usize) -> u32 {
 pub(super) struct Simd(&'static Kernels);
 
 struct Kernels {
+    has_avx2: bool,
     max_short_sort: usize,
     sort_short: unsafe fn(ShortRows, Sorted) -> usize,
     take_marks: unsafe fn(&mut [[u8; BLOCK]], Blocks, &mut [u32]) -> usize,
@@ -67,6 +70,17 @@ impl Simd {
 
     pub fn best() -> Self {
         Self::supported().next().unwrap_or(Self(&PORTABLE))
+    }
+
+    /// Runs `body`, which must be inlined, compiled for wider vectors than the target's if there are any.
+    #[inline(always)]
+    pub fn with_wide_vectors(self, body: impl FnOnce()) {
+        match self.0.has_avx2 {
+            // SAFETY: a `Simd` is only built from kernels that the CPU supports.
+            #[cfg(target_arch = "x86_64")]
+            true => unsafe { x86::with_avx2(body) },
+            _ => body(),
+        }
     }
 
     /// Whether a row of `len` products over `width` columns sorts in registers, on 32-bit keys.
@@ -92,6 +106,7 @@ impl Simd {
 }
 
 static PORTABLE: Kernels = Kernels {
+    has_avx2: false,
     max_short_sort: 16,
     sort_short: sort_by_ranks,
     take_marks: |marks, blocks, places| {

@@ -13,10 +13,23 @@ pub(super) fn supported() -> impl Iterator<Item = &'static Kernels> {
     avx512.then_some(&AVX512).into_iter().chain(avx2.then_some(&AVX2))
 }
 
-static AVX512: Kernels =
-    Kernels { max_short_sort: 256, sort_short: avx512::sort_short, take_marks: take_marks_avx512 };
-static AVX2: Kernels =
-    Kernels { max_short_sort: 128, sort_short: avx2::sort_short, take_marks: take_marks_avx2 };
+static AVX512: Kernels = Kernels {
+    has_avx2: true,
+    max_short_sort: 256,
+    sort_short: avx512::sort_short,
+    take_marks: take_marks_avx512,
+};
+static AVX2: Kernels = Kernels {
+    has_avx2: true,
+    max_short_sort: 128,
+    sort_short: avx2::sort_short,
+    take_marks: take_marks_avx2,
+};
+
+#[target_feature(enable = "avx2")]
+pub(super) fn with_avx2(body: impl FnOnce()) {
+    body();
+}
 
 #[target_feature(enable = "avx512vbmi2,popcnt")]
 fn take_marks_avx512(marks: &mut [[u8; BLOCK]], blocks: Blocks, places: &mut [u32]) -> usize {
@@ -59,6 +72,7 @@ mod avx512 {
         shift_right: _mm512_srlv_epi32,
         min: _mm512_min_epu32,
         max: _mm512_max_epu32,
+        widen: |bytes: [u8; 16]| _mm512_cvtepu8_epi32(bytemuck::cast(bytes)),
         permute: |vector, from| _mm512_permutexvar_epi32(from, vector),
         greater: _mm512_cmpgt_epi32_mask,
         select: _mm512_mask_blend_epi32,
@@ -83,6 +97,7 @@ mod avx2 {
         shift_right: _mm256_srlv_epi32,
         min: _mm256_min_epu32,
         max: _mm256_max_epu32,
+        widen: |bytes| _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))),
         permute: _mm256_permutevar8x32_epi32,
         greater: _mm256_cmpgt_epi32,
         select: |mask, clear, set| _mm256_blendv_epi8(clear, set, mask),
