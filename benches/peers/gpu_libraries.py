@@ -129,18 +129,18 @@ def cusparselt_compress(n: int, k: int) -> Timing:
 
 
 @functools.cache
-def copy(total_bytes: int) -> Timing:
-    """A copy that reads and writes this many bytes in all."""
+def bytes_per_us() -> float:
+    """The faster of a large copy and a large read. Both are kernels: a graph's copy node is slower."""
     import torch
 
-    source = normal("f32", total_bytes // 8)
-    return Timing(median_us(torch.empty_like(source).copy_, [source]))
+    source = normal("f32", 1 << 28)
+    copy = functools.partial(torch.neg, out=torch.empty_like(source))
+    times = median_us(copy, [source]) / 2, median_us(torch.sum, [source])
+    return float(source.nbytes / min(times))
 
 
 def at_bandwidth(moved_bytes: int) -> Timing:
-    """The time that this many bytes take at the rate of a large copy."""
-    large = 2 << 30
-    return Timing((copy(large).us or 0) * moved_bytes / large)
+    return Timing(moved_bytes / bytes_per_us(), f"{bytes_per_us() / 1e6:.2f} TB/s")
 
 
 def cusparse(a: Csr, b: Csr) -> Timing:
