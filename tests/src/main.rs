@@ -18,7 +18,7 @@ fn main() -> ExitCode {
 
     #[cfg(feature = "cuda")]
     if let Some(mut tests) = suite.open("cuda", || sparsefuse_backend_cuda::Cuda::new(0)) {
-        cuda::add(tests.all());
+        cuda::add(tests.force_kernels_on(|| sparsefuse_backend_cuda::Cuda::new(0)).all());
     }
 
     #[cfg(feature = "cuda")]

@@ -63,7 +63,7 @@ impl Suite {
                     eprintln!("{name}: {}", device.name());
                 }
                 let group = Group { backend: name, required, trials: &mut self.trials };
-                Some(Tests { group, device })
+                Some(Tests { group, device, reopen: None })
             }
             Err(error @ Error::NoDevice(_)) if !required => {
                 let skip = move || Ok(Completion::ignored_with(error));
@@ -124,9 +124,16 @@ impl Suite {
 pub struct Tests<'a, D> {
     group: Group<'a>,
     device: D,
+    reopen: Option<fn() -> Result<D>>,
 }
 
 impl<D: Device> Tests<'_, D> {
+    /// Gives each forced kernel a device of its own, so that they do not all wait on one queue.
+    pub fn force_kernels_on(&mut self, reopen: fn() -> Result<D>) -> &mut Self {
+        self.reopen = Some(reopen);
+        self
+    }
+
     /// Adds every test that a backend must pass.
     pub fn all(&mut self) -> &mut Self
     where
@@ -154,8 +161,18 @@ impl<D: Device> Tests<'_, D> {
     where
         D: Sparse24Ops,
     {
+        // These take longest, so they start first.
+        for kernel in kernels.iter().copied() {
+            let (shared, reopen) = (self.device.clone(), self.reopen);
+            let body = move |report: &mut Report| {
+                let device = reopen.map_or(Ok(shared), |reopen| reopen())?;
+                matmul::force(kernel, &matmul::subjects(&device), report);
+                Ok(None)
+            };
+            self.group.add(&format!("kernel::{kernel}"), Cost::Light, Box::new(body));
+        }
         let subjects = matmul::subjects(&self.device);
-        matmul::register(&mut self.group, &subjects, kernels);
+        matmul::register(&mut self.group, &subjects);
         prune::register(&mut self.group, &subjects);
         self
     }

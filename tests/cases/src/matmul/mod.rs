@@ -14,6 +14,7 @@ use sparsefuse_core::accuracy::Expected;
 use sparsefuse_core::{DType, Error};
 
 use self::case::{Case, Form};
+use self::shapes::{LONG, past_2_31};
 use self::subject::{Call, Subject};
 pub use self::subject::{Subjects, subjects};
 use crate::compare::{Wanted, compare};
@@ -49,26 +50,21 @@ const CHOSEN_KERNEL: [(&str, Test); 6] = [
     ("errors", calls::errors),
 ];
 
-const LARGE: [(&str, Test, Cost, &[DType]); 4] = [
+const HUGE_TYPES: [DType; 2] = [DType::BF16, DType::F32];
+
+const LARGE: [(&str, Test, Cost, &[DType]); 6] = [
     ("many_blocks", shapes::many_blocks, Cost::Heavy, &DType::ALL),
     ("past_128_mib", shapes::past_128_mib, Cost::Light, &[DType::F32]),
     ("model_layers", shapes::model_layers, Cost::Heavy, &DType::ALL),
-    ("past_2_31", shapes::past_2_31, Cost::Huge, &[DType::BF16, DType::F32]),
+    ("past_2_31::a", |products| past_2_31(products, [LONG, 8, 2048]), Cost::Huge, &HUGE_TYPES),
+    ("past_2_31::out", |products| past_2_31(products, [LONG, 2048, 8]), Cost::Huge, &HUGE_TYPES),
+    ("past_2_31::b", |products| past_2_31(products, [8, LONG, 2048]), Cost::Huge, &HUGE_TYPES),
 ];
 
 const FORMS: [(&str, Form); 3] =
     [("gemm", Form::Dense), ("prepacked", Form::Prepacked), ("gemm24", Form::Pruned)];
 
-pub fn register(group: &mut Group, subjects: &Subjects, kernels: &[&'static str]) {
-    // These take longest, so they start first.
-    for &kernel in kernels {
-        let subjects = subjects.clone();
-        let body = move |report: &mut Report| {
-            force(kernel, &subjects, report);
-            Ok(None)
-        };
-        group.add(&format!("kernel::{kernel}"), Cost::Light, Box::new(body));
-    }
+pub fn register(group: &mut Group, subjects: &Subjects) {
     for (typed, (family, form)) in subjects.iter().flat_map(|typed| FORMS.map(|form| (typed, form)))
     {
         let mut add = |name: String, cost, test: Test| {
@@ -89,7 +85,7 @@ pub fn register(group: &mut Group, subjects: &Subjects, kernels: &[&'static str]
 }
 
 /// Runs one kernel on every call that it accepts, in every type and form.
-fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
+pub fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
     let name = report.name().to_owned();
     let run = |typed: &Typed<dyn Subject>, form| {
         let mut report = Report::new(name.clone());
@@ -106,11 +102,10 @@ fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
         report
     };
     std::thread::scope(|scope| {
-        let threads = subjects
-            .each_ref()
-            .map(|typed| FORMS.map(|(_, form)| scope.spawn(move || run(typed, form))));
-        for thread in threads.into_iter().flatten() {
-            report.absorb(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let each_form = |typed| scope.spawn(move || FORMS.map(|(_, form)| run(typed, form)));
+        for thread in subjects.each_ref().map(|typed| each_form(typed)) {
+            let forms = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            forms.into_iter().for_each(|form| report.absorb(form));
         }
     });
 }

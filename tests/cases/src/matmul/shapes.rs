@@ -80,9 +80,9 @@ pub fn model_layers(products: &mut Products) {
     check_each(products, &layers);
 }
 
-pub fn past_2_31(products: &mut Products) {
-    let long = (1 << 20) + 72;
-    for extents in [[long, 8, 2048], [long, 2048, 8], [8, long, 2048]] {
-        products.check(Case::new(extents).with_bias(Activation::Relu).finished_by(Finish::Run));
-    }
+/// This many rows of 2048 pass 2³¹ elements.
+pub const LONG: usize = (1 << 20) + 72;
+
+pub fn past_2_31(products: &mut Products, extents: [usize; 3]) {
+    products.check(Case::new(extents).with_bias(Activation::Relu).finished_by(Finish::Run));
 }
