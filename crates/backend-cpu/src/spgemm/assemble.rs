@@ -16,12 +16,10 @@ use super::plan::Task;
 use super::team::{lock, share};
 use super::worker::{Job, Staging, Worker};
 
-/// How many finished tasks a worker holds before it waits.
-const MAX_STAGED: usize = 4;
 /// Most waits are shorter than a wake-up, and workers that wake each other end up sharing a core. So
 /// a worker yields for this long, and only then naps.
-const PATIENCE: Duration = Duration::from_millis(5);
-const NAP: Duration = Duration::from_micros(100);
+const PATIENCE: Duration = Duration::from_micros(300);
+const NAP: Duration = Duration::from_micros(50);
 
 /// Calls `each` with every task's tag and number of entries, and returns the sum of its answers.
 pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
@@ -79,7 +77,7 @@ fn work<'a, M: Arithmetic>(
             staged.push_back((index, staging, ends));
         }
         while let Some(&(oldest, ..)) = staged.front() {
-            let must_wait = finished || staged.len() == MAX_STAGED;
+            let must_wait = finished || staged.len() == job.plan.max_staged;
             let Some(place) = order.claim(oldest, must_wait) else {
                 // A wait ends empty-handed only when another worker has an error to return.
                 if must_wait { return Ok(()) } else { break }

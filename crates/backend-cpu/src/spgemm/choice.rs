@@ -17,9 +17,7 @@ use super::simd::{BLOCK, MAX_SHORT_SORT, Simd};
 const CACHED_WINDOW: usize = 1 << 17;
 /// Clearing a window costs about one product for this many columns, once for each worker.
 const WINDOW_COLUMNS_PER_PRODUCT: usize = 8;
-/// Up to this many products, sorting beats even a window whose pattern is known.
-const ALWAYS_SORTED: usize = 16;
-/// Up to this many, it beats a window however many products coincide.
+/// Up to this many products, sorting beats a window however many coincide.
 const USUALLY_SORTED: usize = 48;
 /// The products for each entry from which a window, or a hash table, beats sorting them all.
 const DENSE_OVERLAP: f32 = 1.6;
@@ -59,7 +57,7 @@ impl Chooser {
         let longest_batched = match algorithm {
             Algorithm::Hash => 0,
             Algorithm::Auto if width <= CACHED_WINDOW.min(window) => {
-                (longest / 2).max(ALWAYS_SORTED)
+                (longest / 2).max(longest.min(USUALLY_SORTED))
             }
             _ => longest,
         };
@@ -80,8 +78,8 @@ impl Chooser {
     #[inline(always)]
     pub fn batches(&self, work: &[Work]) -> bool {
         let products = work[0].products();
-        let window_is_better = (products > ALWAYS_SORTED) & starts_run(work)
-            | (products > USUALLY_SORTED) & (self.overlap >= DENSE_OVERLAP);
+        let window_is_better =
+            starts_run(work) | (products > USUALLY_SORTED) & (self.overlap >= DENSE_OVERLAP);
         (products <= self.longest_batched)
             & !(window_is_better & (self.algorithm == Algorithm::Auto))
     }

@@ -9,6 +9,8 @@ use super::operands::{PROBES, Structure, probes};
 use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
+/// Up to this many products, sorting a row beats reusing a pattern.
+const MAX_SORTED_PRODUCTS: u64 = 16;
 const ROWS_PER_BLOCK: usize = 2048;
 
 /// How a row's columns compare with those of the row above.
@@ -45,15 +47,18 @@ pub(super) struct Relatives<'a> {
 }
 
 impl<'a> Relatives<'a> {
-    /// `None` if few rows of A are related.
+    /// `None` if few rows would gain.
     pub fn find(
         pool: &Arc<Pool>,
         a: Structure<'a>,
         b: Structure,
         threads: usize,
     ) -> Result<Option<Self>> {
+        let products =
+            |row| a.row(row).iter().map(|&term| b.entries(term as usize).len() as u64).sum::<u64>();
         let common = |wanted| {
-            probes(a.rows()).filter(|&row| kinship(&a, row) == wanted).count() >= PROBES / 8
+            let related = probes(a.rows()).filter(|&row| kinship(&a, row) == wanted);
+            related.filter(|&row| products(row) > MAX_SORTED_PRODUCTS).count() >= PROBES / 8
         };
         if a.columns.len() >= b.rows() && common(Kinship::Shifted) {
             let mut shifted_in_b = CpuBuffer::unspecified(pool, b.rows())?;
@@ -72,7 +77,10 @@ impl<'a> Relatives<'a> {
 
     /// A row of the product repeats if A's does. It is shifted if A's is, and every row of B in it.
     #[inline(always)]
-    pub fn of_product(&self, row: usize) -> Kinship {
+    pub fn of_product(&self, row: usize, products: u64) -> Kinship {
+        if products <= MAX_SORTED_PRODUCTS {
+            return Kinship::Unrelated;
+        }
         let shifted_in_b = &self.shifted_in_b[..];
         let is_shifted = |&term: &u32| shifted_in_b.get(term as usize) == Some(&1);
         match kinship(&self.a, row) {

@@ -13,6 +13,7 @@ mod hash;
 mod kinship;
 mod operands;
 mod plan;
+mod repeat;
 mod simd;
 mod team;
 #[cfg(test)]
@@ -141,14 +142,23 @@ impl<'a> Product<'a> {
         } else if nnz < columns.len() / MAX_EXCESS
             && let Result::Ok(mut exact) = allocate(nnz)
         {
-            exact.0.copy_from_slice(&columns[..nnz]);
-            exact.1.copy_from_slice(&values[..nnz]);
+            copy(job.plan.workers, &columns, &mut exact.0);
+            copy(job.plan.workers, &values, &mut exact.1);
             (columns, values) = exact;
         }
         columns.truncate(nnz);
         values.truncate(nnz);
         Ok((offsets, columns, values))
     }
+}
+
+/// Fills `to` from the start of `from`.
+fn copy<V: Copy + Send + Sync>(workers: usize, from: &[V], to: &mut [V]) {
+    const PIECE: usize = 64 << 10;
+    let pieces = to.chunks_mut(PIECE).zip(from.chunks(PIECE));
+    team::share(workers.min(pieces.len()), pieces, |pieces| {
+        pieces.for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
+    });
 }
 
 /// A number of entries that the result is unlikely to exceed, from rows sampled by their products.

@@ -82,7 +82,7 @@ pub(super) struct Row<'a, M: Arithmetic> {
     pub span: Range<u32>,
     /// Whether B's rows must be cut to `span`.
     pub clipped: bool,
-    /// Whether B is too large for the cache.
+    /// Whether B's rows are likely to miss the cache.
     pub prefetch: bool,
 }
 
@@ -96,6 +96,12 @@ impl<M: Arithmetic> Row<'_, M> {
     #[inline(always)]
     pub fn max_entries(&self) -> usize {
         self.products.min(self.span.len())
+    }
+
+    /// Moves the span to the right. Its end saturates, since no column is `u32::MAX`.
+    #[inline(always)]
+    pub fn shift_span(&mut self, columns: u32) {
+        self.span = self.span.start + columns..self.span.end.saturating_add(columns);
     }
 
     /// Calls `visit` with each value of A's row, in order, its row of B, and that row's entries.

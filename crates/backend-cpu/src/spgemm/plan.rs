@@ -20,10 +20,13 @@ const ROW_COST: usize = 8;
 const TERM_COST: usize = 2;
 /// Less work than this does not pay for waking a thread.
 const MIN_COST_PER_WORKER: usize = 32 << 10;
-const MIN_TERMS_PER_WORKER: usize = 16 << 10;
+/// Nor does counting the products of fewer rows and terms than this.
+const MIN_COUNTED_PER_WORKER: usize = 16 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
 const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
 const TASKS_PER_WORKER: usize = 16;
+/// Enough tasks to go on with while the thread that holds the oldest is off its core.
+const MAX_STAGED: usize = 16;
 /// A giant row is cut for balance only while its pieces keep this many products for each term.
 const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
 
@@ -105,6 +108,8 @@ pub(super) struct Plan<'a> {
     pub workers: usize,
     /// No task has more entries.
     pub task_entries: usize,
+    /// How many finished tasks a worker may hold before it waits.
+    pub max_staged: usize,
     /// The widest dense window that the budget allows.
     pub window: usize,
     /// The most that a tiled copy of B may take.
@@ -120,11 +125,14 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         let threads = rayon::current_num_threads().min(budget / MIN_BYTES_PER_WORKER).max(1);
         let mut work = CpuBuffer::unspecified(pool, a.rows())?;
-        let counters = threads.min(a.columns.len() / MIN_TERMS_PER_WORKER);
-        let terms_per_block =
-            (a.columns.len() / (TASKS_PER_WORKER * threads)).max(MIN_TERMS_PER_WORKER / 2);
+        let size = a.columns.len() + a.rows();
+        let counters = threads.min(size / MIN_COUNTED_PER_WORKER);
+        let block = (size / (TASKS_PER_WORKER * threads)).max(MIN_COUNTED_PER_WORKER / 2);
         let mut rest = &mut work[..];
-        let blocks = row_chunks(a.offsets, terms_per_block as u64)
+        let blocks = row_chunks(a.offsets, block as u64)
+            .flat_map(|rows| {
+                rows.clone().step_by(block).map(move |row| row..rows.end.min(row + block))
+            })
             .map(|rows| (rest.split_off_mut(..rows.len()).unwrap_or_default(), rows));
         let relatives = Relatives::find(pool, a, b, threads)?;
         let cuts = share(counters, blocks, |blocks| {
@@ -162,6 +170,7 @@ impl<'a> Plan<'a> {
             products,
             workers,
             task_entries,
+            max_staged: (4 * entry_limit / task_entries.max(1)).min(MAX_STAGED),
             window,
             tile_bytes: budget / 4,
         })
@@ -252,7 +261,8 @@ fn count_products(
             }
         }
         let total = totals[end - stretch.start];
-        let kinship = relatives.map_or(Kinship::Unrelated, |relatives| relatives.of_product(row));
+        let kinship = relatives
+            .map_or(Kinship::Unrelated, |relatives| relatives.of_product(row, total - before));
         *work = Work::new(total - before, kinship);
         before = total;
     }

@@ -123,6 +123,7 @@ fn repeated_and_shifted_patterns() {
     check(&stencil, &stencil);
     let band = matrix([n, n], |row, _| (row.saturating_sub(10)..n.min(row + 11)).collect());
     check(&band, &band);
+    check(&matrix([200, n], |row, _| (0..9).map(|i| row / 23 + i * i).collect()), &stencil);
     check(&blocks, &stencil);
     check(&stencil, &blocks);
 }

@@ -1,6 +1,5 @@
 //! One thread's part: send each row of a task to its accumulator, and stage the entries.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use sparsefuse_core::{Algorithm, Result};
@@ -12,6 +11,7 @@ use super::esc::List;
 use super::hash::Table;
 use super::operands::{Operands, Row, SLACK, Sink};
 use super::plan::{Plan, Task, Work};
+use super::repeat::{MAX_PRODUCTS, MIN_RUN, Repeater, Run};
 use super::simd::Simd;
 use super::tiles::Tiles;
 use crate::buffer::{CpuBuffer, Pool};
@@ -58,11 +58,44 @@ impl<M: Arithmetic> Staging<M> {
     }
 }
 
+/// A task's entries while they are computed.
+struct Output<'a, S> {
+    columns: &'a mut [u32],
+    sums: &'a mut [S],
+    len: usize,
+    /// For the rows still to come, unless the caller wants no ends.
+    ends: &'a mut [u64],
+}
+
+impl<S> Output<'_, S> {
+    #[inline(always)]
+    fn sink(&mut self) -> Sink<'_, S> {
+        self.last_and_sink(0).1
+    }
+
+    /// The last `count` columns, and the room after them.
+    #[inline(always)]
+    fn last_and_sink(&mut self, count: usize) -> (&[u32], Sink<'_, S>) {
+        let (done, columns) = self.columns.split_at_mut(self.len);
+        (&done[self.len - count..], Sink { columns, sums: &mut self.sums[self.len..] })
+    }
+
+    /// Takes in `count` rows of `entries` each.
+    #[inline(always)]
+    fn finish_rows(&mut self, count: usize, entries: usize) {
+        for (row, end) in (1..).zip(self.ends.split_off_mut(..count).unwrap_or_default()) {
+            *end = (self.len + row * entries) as u64;
+        }
+        self.len += count * entries;
+    }
+}
+
 pub(super) struct Worker<'a, M: Arithmetic> {
     job: &'a Job<'a, M>,
     dense: Dense<'a, M>,
     list: List<M>,
     table: Table,
+    repeater: Repeater<M>,
     chooser: Chooser,
     /// The products of each row of a batch, and then where its entries end.
     lengths: [u32; BATCH_ROWS],
@@ -70,15 +103,16 @@ pub(super) struct Worker<'a, M: Arithmetic> {
 
 impl<'a, M: Arithmetic> Worker<'a, M> {
     pub fn new(job: &'a Job<'a, M>) -> Self {
-        let (list, table) = Default::default();
+        let (list, table, repeater) = Default::default();
         let dense = Dense::new(job.simd, job.tiles.as_ref());
         let chooser = Chooser::new(job.simd, job.algorithm, job.plan, job.operands.b.width);
-        Self { job, dense, list, table, chooser, lengths: [0; _] }
+        Self { job, dense, list, table, repeater, chooser, lengths: [0; _] }
     }
 
     /// Stages the entries of `task`. If `ends` is not empty, it gets where each of `task.rows` ends.
     pub fn run(&mut self, task: &Task, staging: &mut Staging<M>, ends: &mut [u64]) -> Result<()> {
-        let len = self.accumulate(task, &mut staging.columns, &mut staging.sums, ends)?;
+        let (columns, sums) = (&mut staging.columns[..], &mut staging.sums[..]);
+        let len = self.accumulate(task, Output { columns, sums, len: 0, ends })?;
         let least_kept = self.job.least_kept;
         if least_kept == 0 {
             staging.len = len;
@@ -94,63 +128,111 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         Ok(())
     }
 
-    fn accumulate(
-        &mut self,
-        task: &Task,
-        columns: &mut [u32],
-        sums: &mut [M::Sum],
-        ends: &mut [u64],
-    ) -> Result<usize> {
+    fn accumulate(&mut self, task: &Task, mut out: Output<M::Sum>) -> Result<usize> {
         let Job { operands, plan, tiles, .. } = self.job;
         let Operands { a, b, .. } = operands;
-        let clipped = task.piece.is_some();
-        let prefetch = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
-        let rows = task.rows.start..task.rows.end.max(task.rows.start + 1);
-        let (mut next, mut len) = (rows.start, 0);
-        // The entries and the span of the row above, if it went through the dense window.
-        let mut above: Option<(Range<usize>, Range<u32>)> = None;
-        while next < rows.end {
-            let work = &plan.work[next..rows.end];
-            let ends = ends.get_mut(next - rows.start..).unwrap_or_default();
-            let (products, span) = match &task.piece {
-                None => (work[0].products(), 0..b.width as u32),
-                Some(piece) => b.measure(a.row(next), piece),
-            };
-            let mut row =
-                Row { operands, terms: a.entries(next), products, span, clipped, prefetch };
-            let (done, columns) = columns.split_at_mut(len);
-            let sink = Sink { columns, sums: &mut sums[len..] };
-            if let (Some(shift), Some((entries, span))) = (work[0].shift(), above.take()) {
-                let known = &mut sink.columns[..entries.len()];
-                known.iter_mut().zip(&done[entries]).for_each(|(new, old)| *new = old + shift);
-                row.span = span.start + shift..span.end.saturating_add(shift);
-                row.prefetch = false;
-                self.dense.accumulate_known(&row, known, sink.sums);
-                above = Some((len..len + known.len(), row.span));
-                len += known.len();
-            } else if !clipped && let (count @ 1.., products) = self.gather_batch(work) {
-                (row.terms.end, row.products) = (a.offsets[next + count] as usize, products);
-                self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
-                let lengths = &mut self.lengths[..count];
-                let entries = self.list.accumulate_short(self.job.simd, &row, lengths, sink);
-                ends.iter_mut()
-                    .zip(lengths)
-                    .for_each(|(end, own)| *end = len as u64 + u64::from(*own));
-                self.chooser.observe(products, entries);
-                (next, len) = (next + count, len + entries);
-                continue;
-            } else if products > 0 {
-                let accumulator = self.chooser.choose(&mut row, work);
-                let entries = len..len + self.accumulate_row(accumulator, &row, sink)?;
-                len = entries.end;
-                above = (accumulator == Accumulator::Dense).then_some((entries, row.span));
+        let scattered = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
+        let row = |index, work: Work| Row {
+            operands,
+            terms: a.entries(index),
+            products: work.products(),
+            span: 0..b.width as u32,
+            clipped: false,
+            prefetch: scattered && work.shift().is_none(),
+        };
+        let mut next = task.rows.start;
+        if let Some(piece) = &task.piece {
+            let (products, span) = b.measure(a.row(next), piece);
+            if products > 0 {
+                let mut row = Row { products, span, clipped: true, ..row(next, plan.work[next]) };
+                let accumulator = self.chooser.choose(&mut row, &[]);
+                out.len = self.accumulate_row(accumulator, &row, out.sink())?;
             }
-            if let Some(end) = ends.first_mut() {
-                *end = len as u64;
-            }
-            next += 1;
+            out.ends.fill(out.len as u64);
+            return Ok(out.len);
         }
-        Ok(len)
+        while let work @ [first, ..] = &plan.work[next..task.rows.end] {
+            let mut row = row(next, *first);
+            next += if row.products == 0 {
+                let count = work.iter().take_while(|work| work.products() == 0).count();
+                out.finish_rows(count, 0);
+                count
+            } else if let (count @ 1.., products) = self.gather_batch(work) {
+                (row.terms.end, row.products) = (a.offsets[next + count] as usize, products);
+                self.accumulate_batch(&row, count, &mut out)?;
+                count
+            } else {
+                let accumulator = self.chooser.choose(&mut row, work);
+                let entries = self.accumulate_row(accumulator, &row, out.sink())?;
+                out.finish_rows(1, entries);
+                let followers = if accumulator == Accumulator::Dense { &work[1..] } else { &[] };
+                1 + self.accumulate_relatives(row, entries, next + 1, followers, &mut out)?
+            };
+        }
+        Ok(out.len)
+    }
+
+    /// Computes the rows from `first` on that have the pattern of `row`, which has just left `entries`
+    /// through the dense window. Returns how many there were.
+    fn accumulate_relatives(
+        &mut self,
+        mut row: Row<M>,
+        entries: usize,
+        first: usize,
+        work: &[Work],
+        out: &mut Output<M::Sum>,
+    ) -> Result<usize> {
+        let mut done = 0;
+        while let Some(shift) = work.get(done).and_then(|work| work.shift()) {
+            let count = work[done..].iter().take_while(|work| work.shift() == Some(shift)).count();
+            let rows = first + done..first + done + count;
+            if count >= MIN_RUN && row.products <= MAX_PRODUCTS {
+                let (above, sink) = out.last_and_sink(entries);
+                self.repeater.accumulate(
+                    self.job.pool,
+                    row.operands,
+                    &Run { rows, shift, above },
+                    sink,
+                )?;
+                out.finish_rows(count, entries);
+                row.shift_span(shift * count as u32);
+            } else {
+                for index in rows {
+                    (row.terms, row.prefetch) = (row.operands.a.entries(index), false);
+                    row.shift_span(shift);
+                    let (above, sink) = out.last_and_sink(entries);
+                    let columns = &mut sink.columns[..entries];
+                    columns
+                        .iter_mut()
+                        .zip(above)
+                        .for_each(|(column, above)| *column = above + shift);
+                    self.dense.accumulate_known(&row, columns, sink.sums);
+                    out.finish_rows(1, entries);
+                }
+            }
+            done += count;
+        }
+        Ok(done)
+    }
+
+    /// Computes the `count` rows that [`gather_batch`](Self::gather_batch) noted.
+    fn accumulate_batch(
+        &mut self,
+        rows: &Row<M>,
+        count: usize,
+        out: &mut Output<M::Sum>,
+    ) -> Result<()> {
+        self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
+        let lengths = &mut self.lengths[..count];
+        let entries = self.list.accumulate_short(self.job.simd, rows, lengths, out.sink());
+        for (end, own) in
+            out.ends.split_off_mut(..count).unwrap_or_default().iter_mut().zip(lengths)
+        {
+            *end = out.len as u64 + u64::from(*own);
+        }
+        out.len += entries;
+        self.chooser.observe(rows.products, entries);
+        Ok(())
     }
 
     /// Notes the lengths of the short rows that `work` starts with. Returns their number and their sum.

@@ -31,6 +31,10 @@ macro_rules! bitonic_sort {
             let mut tags = [0; 2 * GROUP];
             let (mut row, mut listed, mut entries) = (0, 0, 0);
             while let Some(&length) = lengths.get(row) {
+                if length == 0 {
+                    (lengths[row], row) = (entries as u32, row + 1);
+                    continue;
+                }
                 let columns = columns[listed..].first_chunk().expect("the list has slack");
                 let mut run =
                     Run { columns, len: length as usize, listed, first_column, tags: None };
@@ -54,7 +58,7 @@ macro_rules! bitonic_sort {
                     continue;
                 }
                 (entries, _) = match run.len.div_ceil(LANES) {
-                    0 | 1 => sort_run::<1>(run, entries, &mut sorted),
+                    1 => sort_run::<1>(run, entries, &mut sorted),
                     2 => sort_run::<2>(run, entries, &mut sorted),
                     3 | 4 => sort_run::<4>(run, entries, &mut sorted),
                     5 | 6 => sort_run::<6>(run, entries, &mut sorted),
