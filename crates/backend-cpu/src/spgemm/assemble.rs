@@ -60,10 +60,10 @@ pub(super) fn assemble<M: Arithmetic>(
     Ok(lock(&order.state).rest.start)
 }
 
-fn work<'a, M: Arithmetic>(
+fn work<M: Arithmetic>(
     job: &Job<M>,
     order: &Order<M::Value>,
-    tasks: &mut dyn Iterator<Item = (usize, Task, &'a mut [u64])>,
+    tasks: &mut dyn Iterator<Item = (usize, Task, &mut [u64])>,
 ) -> Result<()> {
     let mut worker = Worker::new(job);
     let (mut staged, mut spare) = (VecDeque::new(), Vec::new());

@@ -159,9 +159,6 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                 count
             } else if let (count @ 1.., products) = self.gather_batch(work) {
                 (row.terms.end, row.products) = (a.offsets[next + count] as usize, products);
-                // Where the terms climb steadily through B, the hardware prefetches.
-                let terms = &a.columns[row.terms.clone()];
-                row.prefetch &= terms[0].abs_diff(terms[terms.len() - 1]) as usize > terms.len();
                 self.accumulate_batch(&row, count, &mut out)?;
                 count
             } else {
