@@ -46,6 +46,17 @@ pub trait Device: Clone + Debug + Send + Sync + 'static {
         range: Range<usize>,
     ) -> Result<Cow<'a, [T]>>;
 
+    /// Copies `range` of `from` into `to` from index `start`, after the work queued so far.
+    fn copy<T: Plain>(
+        &self,
+        from: &Self::Memory<T>,
+        range: Range<usize>,
+        to: &mut Self::Memory<T>,
+        start: usize,
+    ) -> Result<()> {
+        self.write(to, start, &self.read(from, range)?)
+    }
+
     /// Waits for the work queued so far, and reports its faults.
     fn synchronize(&self) -> Result<()>;
 

@@ -32,6 +32,9 @@ pub enum Error {
     /// The driver reported a fault, or the device was lost.
     #[error("device error: {0}")]
     Device(String),
+    /// The caller's progress function stopped the call.
+    #[error("cancelled")]
+    Cancelled,
 }
 
 impl Error {

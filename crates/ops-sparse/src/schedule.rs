@@ -12,6 +12,37 @@ pub fn least_kept_magnitude<T: Element>(drop_tolerance: f64) -> u64 {
     nearest.magnitude_bits() + u64::from(nearest.to_f64() < drop_tolerance)
 }
 
+/// A value's place in the order of `keep_above` and `top_k`, as an integer no wider than `T`.
+///
+/// With `m` the magnitude bits, capped at one more than infinity's so that all NaNs tie, the key is
+/// `m` by magnitude. By value it is the sign bit's weight plus `m`, or minus `m` for a negative
+/// number. So NaN ranks highest whatever its sign, and both zeros tie.
+#[inline]
+pub fn rank_key<T: Element>(value: T, by_magnitude: bool) -> u64 {
+    let magnitude = value.magnitude_bits().min(nan_magnitude::<T>());
+    let zero = 1 << (8 * size_of::<T>() - 1);
+    match (by_magnitude, value < T::default()) {
+        (true, _) => magnitude,
+        (false, true) => zero - magnitude,
+        (false, false) => zero + magnitude,
+    }
+}
+
+/// The least magnitude bits of a NaN: one more than infinity's.
+#[inline]
+pub fn nan_magnitude<T: Element>() -> u64 {
+    T::from_f64(f64::INFINITY).magnitude_bits() + 1
+}
+
+/// `keep_above` as an integer: an entry stays if its [`rank_key`] by value is at least this. The
+/// test is exact and keeps NaN. Without a threshold it is 0.
+pub fn least_kept_rank<T: Element>(keep_above: Option<f64>) -> u64 {
+    keep_above.map_or(0, |threshold| {
+        let nearest = T::from_f64(threshold);
+        rank_key(nearest, false) + u64::from(nearest.to_f64() <= threshold)
+    })
+}
+
 /// Cuts rows into consecutive chunks that each cost at most `limit`. A row that alone costs more is a
 /// chunk of its own.
 ///
@@ -39,12 +70,16 @@ mod tests {
             for value in values.clone() {
                 let dropped = value.to_f64().abs() < tolerance;
                 assert_eq!(value.magnitude_bits() < least, dropped, "{value} at {tolerance}");
+                for threshold in [tolerance, -tolerance] {
+                    let dropped = rank_key(value, false) < least_kept_rank::<T>(Some(threshold));
+                    assert_eq!(dropped, value.to_f64() <= threshold, "{value} above {threshold}");
+                }
             }
         }
     }
 
     #[test]
-    fn the_integer_drop_test_is_exact() {
+    fn the_integer_tests_by_value_are_exact() {
         agrees_with_the_float_test((0..=u16::MAX).map(f16::from_bits));
         agrees_with_the_float_test((0..=u16::MAX).map(bf16::from_bits));
         agrees_with_the_float_test([0.1f32, 0.1f32.next_down(), -0.5, f32::MAX].into_iter());

@@ -90,7 +90,7 @@ impl<'a, T: Element, D: SpgemmOps> Spgemm<'a, T, D> {
 
     /// Counts the product's entries, before any is dropped, without storing it. Waits for the device.
     pub fn count(&self) -> Result<u64> {
-        self.device.count_spgemm(self.check()?)
+        self.device.count_spgemm(ops::Spgemm { filter: ops::Filter::NONE, ..self.check()? })
     }
 
     fn check(&self) -> Result<ops::Spgemm<'a, T, D>> {
@@ -112,6 +112,7 @@ impl<'a, T: Element, D: SpgemmOps> Spgemm<'a, T, D> {
                 expected,
             ));
         }
-        Ok(ops::Spgemm { a, b, algorithm, drop_tolerance, scratch_budget })
+        let filter = ops::Filter { drop_tolerance, ..ops::Filter::NONE };
+        Ok(ops::Spgemm { a, b, algorithm, filter, scratch_budget })
     }
 }

@@ -21,8 +21,10 @@ mod tests;
 mod tiles;
 mod worker;
 
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
-use sparsefuse_core::{Algorithm, DType, Element, Result, with_element};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
+};
+use sparsefuse_core::{Algorithm, DType, Element, Error, Result, with_element};
 use sparsefuse_ops_sparse::schedule::least_kept_magnitude;
 
 use self::arithmetic::{Arithmetic, Pattern, Real};
@@ -40,15 +42,58 @@ const SAMPLES: usize = 64;
 /// A result that fills less than one part in this many of its buffers moves to smaller ones.
 const MAX_EXCESS: usize = 4;
 
+fn check_filter(filter: &Filter<'_, Cpu>) -> Result<()> {
+    if filter.by_place() || filter.keep_above.is_some() || filter.top_k.is_some() {
+        return Err(Error::Unsupported("this SpGEMM filter on this backend".into()));
+    }
+    Ok(())
+}
+
 impl SpgemmOps for Cpu {
+    type SpgemmPlan = ();
+
+    fn plan_spgemm<T: Element>(
+        &self,
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn refill_spgemm<T: Element>(
+        &self,
+        _: &mut (),
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+        _: &mut Self::Memory<T>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn transpose_pattern(&self, _: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
+    fn gather<T: Element>(
+        &self,
+        _: &Self::Memory<T>,
+        _: &Self::Memory<u64>,
+        _: &mut Self::Memory<T>,
+        _: usize,
+    ) -> Result<()> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
     fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
+        check_filter(&call.filter)?;
         Product::new(self, &call).count()
     }
 
     fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
+        check_filter(&call.filter)?;
         let values =
             [call.a, call.b].map(|matrix| bytemuck::cast_slice(&matrix.values[..matrix.nnz]));
-        let least_kept = least_kept_magnitude::<T>(call.drop_tolerance);
+        let least_kept = least_kept_magnitude::<T>(call.filter.drop_tolerance);
         let (offsets, columns, values) =
             Product::new(self, &call).multiply(T::DTYPE, values, least_kept)?;
         Ok(CsrBuffers { nnz: columns.len(), offsets, columns, values: values.cast() })

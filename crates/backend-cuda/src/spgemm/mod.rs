@@ -6,7 +6,9 @@ mod problem;
 use std::fmt::Display;
 
 use cudarc::driver::CudaSlice;
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
+};
 use sparsefuse_core::{Algorithm, DType, Device, Element, Error, Result};
 use sparsefuse_kernels::SPGEMM;
 use sparsefuse_ops_sparse::schedule::least_kept_magnitude;
@@ -17,14 +19,57 @@ use crate::Cuda;
 use crate::call::Call;
 use crate::launch::Launch;
 
+fn check_filter(filter: &Filter<'_, Cuda>) -> Result<()> {
+    if filter.by_place() || filter.keep_above.is_some() || filter.top_k.is_some() {
+        return Err(Error::Unsupported("this SpGEMM filter on this backend".into()));
+    }
+    Ok(())
+}
+
 impl SpgemmOps for Cuda {
+    type SpgemmPlan = ();
+
+    fn plan_spgemm<T: Element>(
+        &self,
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn refill_spgemm<T: Element>(
+        &self,
+        _: &mut (),
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+        _: &mut Self::Memory<T>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn transpose_pattern(&self, _: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
+    fn gather<T: Element>(
+        &self,
+        _: &Self::Memory<T>,
+        _: &Self::Memory<u64>,
+        _: &mut Self::Memory<T>,
+        _: usize,
+    ) -> Result<()> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
     fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
+        check_filter(&call.filter)?;
         let mut scratch = None;
         Product::start(self, &call, &mut scratch)?
             .map_or(Ok(0), |mut product| Ok(product.summary()?.entries))
     }
 
     fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
+        check_filter(&call.filter)?;
         let rows = call.a.shape[0];
         let (mut scratch, mut offsets, mut columns, mut values) = (None, None, None, None);
         let mut nnz = 0;
@@ -68,7 +113,7 @@ impl<'a> Product<'a> {
         operands: &Spgemm<'a, T, Cuda>,
         scratch: &'a mut Option<CudaSlice<u8>>,
     ) -> Result<Option<Self>> {
-        let &Spgemm { a, b, algorithm, drop_tolerance, .. } = operands;
+        let &Spgemm { a, b, algorithm, filter: Filter { drop_tolerance, .. }, .. } = operands;
         let mut call = device.call()?;
         if call.is_capturing()? {
             return Err(Error::Unsupported(

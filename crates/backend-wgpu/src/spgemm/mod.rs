@@ -10,7 +10,9 @@ mod panel;
 
 use std::ops::Range;
 
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
+};
 use sparsefuse_core::{Algorithm, DType, Element, Error, Result};
 use sparsefuse_ops_sparse::schedule::least_kept_magnitude;
 use sparsefuse_shaders::{Constant, Shader};
@@ -203,13 +205,56 @@ impl<'a> Product<'a> {
     }
 }
 
+fn check_filter(filter: &Filter<'_, Wgpu>) -> Result<()> {
+    if filter.by_place() || filter.keep_above.is_some() || filter.top_k.is_some() {
+        return Err(Error::Unsupported("this SpGEMM filter on this backend".into()));
+    }
+    Ok(())
+}
+
 impl SpgemmOps for Wgpu {
+    type SpgemmPlan = ();
+
+    fn plan_spgemm<T: Element>(
+        &self,
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn refill_spgemm<T: Element>(
+        &self,
+        _: &mut (),
+        _: Spgemm<'_, T, Self>,
+        _: CsrPattern<'_, Self>,
+        _: &mut Self::Memory<T>,
+    ) -> Result<()> {
+        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    }
+
+    fn transpose_pattern(&self, _: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
+    fn gather<T: Element>(
+        &self,
+        _: &Self::Memory<T>,
+        _: &Self::Memory<u64>,
+        _: &mut Self::Memory<T>,
+        _: usize,
+    ) -> Result<()> {
+        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    }
+
     fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
+        check_filter(&call.filter)?;
         Product::new(&self.0, &call, 0.0)?.count()
     }
 
     fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
-        let product = Product::new(&self.0, &call, call.drop_tolerance)?;
+        check_filter(&call.filter)?;
+        let product = Product::new(&self.0, &call, call.filter.drop_tolerance)?;
         let Output { nnz, offsets, columns, values } = product.multiply()?;
         self.flush()?;
         Ok(CsrBuffers { nnz, offsets, columns, values })

@@ -11,4 +11,6 @@ mod spgemm;
 pub use gemm::{Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Packed};
 pub use operand::{Matrix, MatrixMut, Operand, Output, Placement, output_memory};
 pub use sparse24::{Exchange, Ranking, Sparse24Ops};
-pub use spgemm::{Algorithm, CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
+pub use spgemm::{
+    Algorithm, CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, TopK, Transposed,
+};

@@ -11,7 +11,7 @@ use sparsefuse_core::{Device, Element, Error, Plain, Result};
 use super::AnyDevice;
 
 /// A value of one backend's type.
-pub(super) struct Boxed(Box<dyn Any + Send + Sync>);
+pub(super) struct Boxed(pub Box<dyn Any + Send + Sync>);
 
 impl Boxed {
     pub fn open<V: Any>(&self, device: &impl Device, operand: &'static str) -> Result<&V> {

@@ -145,6 +145,18 @@ impl Device for AnyDevice {
         with_device!(self, device => device.read(memory.open(device, "memory")?, range))
     }
 
+    fn copy<T: Plain>(
+        &self,
+        from: &AnyBuffer<T>,
+        range: Range<usize>,
+        to: &mut AnyBuffer<T>,
+        start: usize,
+    ) -> Result<()> {
+        with_device!(self, device => {
+            device.copy::<T>(from.open(device, "from")?, range, to.open_mut(device, "to")?, start)
+        })
+    }
+
     fn synchronize(&self) -> Result<()> {
         with_device!(self, device => device.synchronize())
     }

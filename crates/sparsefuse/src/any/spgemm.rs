@@ -1,9 +1,17 @@
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, Spgemm, SpgemmOps};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
+};
 use sparsefuse_core::{Device, Element, Result};
 
+use super::buffer::Boxed;
 use super::{AnyBuffer, AnyDevice};
 
+/// The SpGEMM plan of the device inside an [`AnyDevice`].
+pub struct AnyPlan(Boxed);
+
 impl SpgemmOps for AnyDevice {
+    type SpgemmPlan = AnyPlan;
+
     fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
         with_device!(self, device => device.count_spgemm(spgemm(device, call)?))
     }
@@ -19,6 +27,67 @@ impl SpgemmOps for AnyDevice {
             })
         })
     }
+
+    fn plan_spgemm<T: Element>(
+        &self,
+        call: Spgemm<'_, T, Self>,
+        product: CsrPattern<'_, Self>,
+    ) -> Result<AnyPlan> {
+        with_device!(self, device => {
+            let plan = device.plan_spgemm(spgemm(device, call)?, pattern(device, "out", product)?);
+            Ok(AnyPlan(Boxed(Box::new(plan?))))
+        })
+    }
+
+    fn refill_spgemm<T: Element>(
+        &self,
+        plan: &mut AnyPlan,
+        call: Spgemm<'_, T, Self>,
+        product: CsrPattern<'_, Self>,
+        values: &mut AnyBuffer<T>,
+    ) -> Result<()> {
+        with_device!(self, device => device.refill_spgemm(
+            plan.0.open_mut(device, "plan")?,
+            spgemm(device, call)?,
+            pattern(device, "out", product)?,
+            values.open_mut(device, "out")?,
+        ))
+    }
+
+    fn transpose_pattern(&self, any: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
+        with_device!(self, device => {
+            let transposed = device.transpose_pattern(pattern(device, "matrix", any)?)?;
+            Ok(Transposed {
+                offsets: AnyBuffer::new(device, transposed.offsets),
+                columns: AnyBuffer::new(device, transposed.columns),
+                sources: AnyBuffer::new(device, transposed.sources),
+            })
+        })
+    }
+
+    fn gather<T: Element>(
+        &self,
+        from: &AnyBuffer<T>,
+        sources: &AnyBuffer<u64>,
+        to: &mut AnyBuffer<T>,
+        len: usize,
+    ) -> Result<()> {
+        with_device!(self, device => device.gather::<T>(
+            from.open(device, "matrix")?,
+            sources.open(device, "matrix")?,
+            to.open_mut(device, "out")?,
+            len,
+        ))
+    }
+}
+
+fn pattern<'a, D: Device>(
+    device: &D,
+    name: &'static str,
+    any: CsrPattern<'a, AnyDevice>,
+) -> Result<CsrPattern<'a, D>> {
+    let (offsets, columns) = (any.offsets.open(device, name)?, any.columns.open(device, name)?);
+    Ok(CsrPattern { shape: any.shape, nnz: any.nnz, offsets, columns })
 }
 
 fn spgemm<'a, T: Element, D: Device>(
@@ -26,14 +95,18 @@ fn spgemm<'a, T: Element, D: Device>(
     call: Spgemm<'a, T, AnyDevice>,
 ) -> Result<Spgemm<'a, T, D>> {
     let arrays = |name, any: CsrArrays<'a, T, AnyDevice>| {
-        Ok(CsrArrays {
-            shape: any.shape,
-            nnz: any.nnz,
-            offsets: any.offsets.open(device, name)?,
-            columns: any.columns.open(device, name)?,
-            values: any.values.open(device, name)?,
-        })
+        let CsrPattern { shape, nnz, offsets, columns } = pattern(device, name, any.pattern())?;
+        Ok(CsrArrays { shape, nnz, offsets, columns, values: any.values.open(device, name)? })
     };
-    let Spgemm { a, b, algorithm, drop_tolerance, scratch_budget } = call;
-    Ok(Spgemm { a: arrays("a", a)?, b: arrays("b", b)?, algorithm, drop_tolerance, scratch_budget })
+    let Spgemm { a, b, algorithm, filter, scratch_budget } = call;
+    let filter = Filter {
+        mask: filter.mask.map(|mask| pattern(device, "mask", mask)).transpose()?,
+        skip_diagonal: filter.skip_diagonal,
+        upper_triangle: filter.upper_triangle,
+        first_row: filter.first_row,
+        drop_tolerance: filter.drop_tolerance,
+        keep_above: filter.keep_above,
+        top_k: filter.top_k,
+    };
+    Ok(Spgemm { a: arrays("a", a)?, b: arrays("b", b)?, algorithm, filter, scratch_budget })
 }
