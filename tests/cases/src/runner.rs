@@ -8,6 +8,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use sparsefuse_core::ops::{Sparse24Ops, SpgemmOps};
 use sparsefuse_core::{Backend, DType, Device, Error, Result};
 
+use crate::matmul::Sequence;
 use crate::report::Report;
 use crate::{matmul, memory, prune, spgemm};
 
@@ -162,14 +163,20 @@ impl<D: Device> Tests<'_, D> {
         D: Sparse24Ops,
     {
         // These take longest, so they start first.
-        for kernel in kernels.iter().copied() {
-            let (shared, reopen) = (self.device.clone(), self.reopen);
-            let body = move |report: &mut Report| {
-                let device = reopen.map_or(Ok(shared), |reopen| reopen())?;
-                matmul::force(kernel, &matmul::subjects(&device), report);
-                Ok(None)
-            };
-            self.group.add(&format!("kernel::{kernel}"), Cost::Light, Box::new(body));
+        for (family, cost, sequence) in
+            [("kernel", Cost::Light, Sequence::full()), ("brief", Cost::Heavy, Sequence::brief())]
+        {
+            let sequence = Arc::new(sequence);
+            for kernel in kernels.iter().copied() {
+                let (shared, reopen, sequence) =
+                    (self.device.clone(), self.reopen, sequence.clone());
+                let body = move |report: &mut Report| {
+                    let device = reopen.map_or(Ok(shared), |reopen| reopen())?;
+                    sequence.force(kernel, &matmul::subjects(&device), report);
+                    Ok(None)
+                };
+                self.group.add(&format!("{family}::{kernel}"), cost, Box::new(body));
+            }
         }
         let subjects = matmul::subjects(&self.device);
         matmul::register(&mut self.group, &subjects);

@@ -43,8 +43,16 @@ pub fn threads(products: &mut Products) {
         let mut report = Report::new(name.clone());
         for turn in 0..4 {
             let case = Case::new([1 + seed, 40 + 8 * turn, 2048 + seed]).with_epilogue(turn);
-            Products { subject, dtype, form, kernel, cuts_to_tf32, report: &mut report }
-                .check(case);
+            Products {
+                subject,
+                dtype,
+                form,
+                kernel,
+                cuts_to_tf32,
+                sequence: None,
+                report: &mut report,
+            }
+            .check(case);
         }
         report
     };
@@ -73,7 +81,7 @@ pub fn absurd_views(products: &mut Products) {
         memory: Values::narrow(dtype, &[1.0]),
     };
     let mut run = |[m, n, k]: [usize; 3], stride, offset| {
-        let mut call = Case::new([1, 1, 1]).finished_by(Finish::Run).call(dtype, form, None);
+        let mut call = Case::new([1, 1, 1]).finished_by(Finish::Run).call(dtype, form);
         let weights = view([n, k], stride, offset);
         call.a = view([m, k], stride, offset);
         call.weights = match form {
@@ -81,7 +89,7 @@ pub fn absurd_views(products: &mut Products) {
             Form::Prepacked => HostWeights::Prepacked(weights),
             _ => HostWeights::Sparse24(Source::Prune(weights, By::Magnitude).into()),
         };
-        let result = products.subject.matmul(&call).map(|out| out.memory.widen());
+        let result = products.subject.matmul(&call, None).map(|out| out.memory.widen());
         let right = match &result {
             Ok(values) => k == 0 && values.len() == m * n && values.iter().all(|&x| x == 0.0),
             Err(Error::OutOfMemory { .. } | Error::Unsupported(_) | Error::Invalid { .. }) => {
@@ -124,14 +132,13 @@ pub fn errors(products: &mut Products) {
         _ => (Case::batched(&[], &[2], [3, 4, 5]), "weights", "two dimensions"),
     });
     for (case, operand, words) in cases {
-        let result = products.subject.matmul(&products.call(&case));
+        let result = products.subject.matmul(&products.call(&case), None);
         products.report.expect_invalid(result, operand, words);
     }
-    let result =
-        products.subject.matmul(&new().call(products.dtype, products.form, Some("fastest")));
+    let result = products.subject.matmul(&products.call(&new()), Some("fastest"));
     products.report.expect_invalid(result, "kernel", "fastest");
 
-    let kernel = products.subject.explain(&products.call(&new()));
+    let kernel = products.subject.explain(&products.call(&new()), None);
     let named = kernel.as_ref().is_ok_and(|kernel| !kernel.is_empty());
     products.report.expect(named, format_args!("explain names a kernel: {kernel:?}"));
     products.check(new());

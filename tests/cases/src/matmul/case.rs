@@ -14,7 +14,7 @@ use crate::values::Values;
 pub const PERIODS: [usize; 2] = [61, 67];
 
 /// How the weights reach the product.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
     Dense,
     Prepacked,
@@ -174,6 +174,11 @@ impl Case {
         Self { allow_tf32: true, ..self.map_factors(cut) }
     }
 
+    /// Of A, the weights and the output.
+    pub fn element_count(&self) -> usize {
+        [&self.a, &self.weights, &self.out].iter().map(|x| x.shape.iter().product::<usize>()).sum()
+    }
+
     pub fn output_type(&self, dtype: DType) -> DType {
         if self.f32_output && dtype.size() == 2 { DType::F32 } else { dtype }
     }
@@ -220,7 +225,7 @@ impl Case {
         .flatten()
     }
 
-    pub fn call(&self, dtype: DType, form: Form, kernel: Option<&'static str>) -> Call {
+    pub fn call(&self, dtype: DType, form: Form) -> Call {
         let store = |array: &Option<Array>| array.as_ref().map(|array| array.store(dtype));
         Call {
             a: self.a.store(dtype),
@@ -240,7 +245,6 @@ impl Case {
             allow_tf32: self.allow_tf32,
             finish: self.finish,
             out: (self.finish != Finish::Run).then(|| self.out.store(self.output_type(dtype))),
-            kernel,
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod calls;
 pub mod case;
+mod forced;
 mod layouts;
 mod numerics;
 mod precision;
@@ -14,6 +15,7 @@ use sparsefuse_core::accuracy::Expected;
 use sparsefuse_core::{DType, Error};
 
 use self::case::{Case, Form};
+pub use self::forced::Sequence;
 use self::shapes::{LONG, past_2_31};
 use self::subject::{Call, Subject};
 pub use self::subject::{Subjects, subjects};
@@ -23,7 +25,6 @@ use crate::runner::{Cost, Group, Typed};
 
 type Test = fn(&mut Products);
 
-/// A kernel that accepts no call of `small`, for a type and form, is spared the others.
 const EVERY_KERNEL: [(&str, Test); 14] = [
     ("small", shapes::small),
     ("tiles", shapes::tiles),
@@ -69,7 +70,7 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
     {
         let mut add = |name: String, cost, test: Test| {
             group.add_typed(&name, cost, typed, move |typed, report| {
-                test(&mut Products::new(typed, form, None, report));
+                test(&mut Products::new(typed, form, report));
             });
         };
         for (name, test) in EVERY_KERNEL.into_iter().chain(CHOSEN_KERNEL) {
@@ -84,32 +85,6 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
     }
 }
 
-/// Runs one kernel on every call that it accepts, in every type and form.
-pub fn force(kernel: &'static str, subjects: &Subjects, report: &mut Report) {
-    let name = report.name().to_owned();
-    let run = |typed: &Typed<dyn Subject>, form| {
-        let mut report = Report::new(name.clone());
-        let mut products = Products::new(typed, form, Some(kernel), &mut report);
-        fastrand::seed(0);
-        shapes::small(&mut products);
-        if products.report.checks() == 0 && typed.dtype == DType::F32 {
-            products.cuts_to_tf32 = true;
-            shapes::small(&mut products);
-        }
-        if products.report.checks() > 0 {
-            EVERY_KERNEL[1..].iter().for_each(|(_, test)| test(&mut products));
-        }
-        report
-    };
-    std::thread::scope(|scope| {
-        let each_form = |typed| scope.spawn(move || FORMS.map(|(_, form)| run(typed, form)));
-        for thread in subjects.each_ref().map(|typed| each_form(typed)) {
-            let forms = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            forms.into_iter().for_each(|form| report.absorb(form));
-        }
-    });
-}
-
 /// Checks products of one type and form on one device.
 pub struct Products<'a> {
     subject: &'a dyn Subject,
@@ -118,28 +93,26 @@ pub struct Products<'a> {
     kernel: Option<&'static str>,
     /// The forced kernel needs TF32, so each case allows it and has operands that it keeps exact.
     cuts_to_tf32: bool,
+    /// Where a forced kernel finds cases prepared, and how many it has met.
+    sequence: Option<(&'a Sequence, usize)>,
     report: &'a mut Report,
 }
 
 impl<'a> Products<'a> {
-    fn new(
-        typed: &'a Typed<dyn Subject>,
-        form: Form,
-        kernel: Option<&'static str>,
-        report: &'a mut Report,
-    ) -> Self {
+    fn new(typed: &'a Typed<dyn Subject>, form: Form, report: &'a mut Report) -> Self {
         Self {
             subject: &*typed.subject,
             dtype: typed.dtype,
             form,
-            kernel,
+            kernel: None,
             cuts_to_tf32: false,
+            sequence: None,
             report,
         }
     }
 
     fn call(&self, case: &Case) -> Call {
-        case.call(self.dtype, self.form, self.kernel)
+        case.call(self.dtype, self.form)
     }
 
     /// Runs `case` and compares each element. Only dense weights have batches.
@@ -153,22 +126,38 @@ impl<'a> Products<'a> {
         if self.form != Form::Dense && case.weights.shape.len() > 2 {
             return;
         }
-        let Self { subject, dtype, form, .. } = *self;
-        let mut call = self.call(&case);
-        let verdict = match subject.matmul(&call) {
+        let Self { subject, dtype, form, kernel, .. } = *self;
+        let prepared = self.sequence.as_mut().map_or_else(Default::default, |(sequence, met)| {
+            *met += 1;
+            sequence.prepared((dtype, form, self.cuts_to_tf32, *met))
+        });
+        let result = if case.element_count() <= forced::MOST_KEPT_ELEMENTS {
+            subject.matmul(prepared.call.get_or_init(|| self.call(&case)), kernel)
+        } else {
+            subject.matmul(&self.call(&case), kernel)
+        };
+        let verdict = match result {
             Err(Error::Unsupported(_)) if self.kernel.is_some() => return,
             Err(error) => Err(error.to_string()),
             Ok(actual) => {
-                let (period, mut block) = case.expected(dtype, form);
-                block.iter_mut().enumerate().for_each(|(cell, expected)| adjust(cell, expected));
-                compare(actual, &case.out.shape, &period, Wanted::Near(&block))
+                let (period, block) = prepared.expected.get_or_init(|| {
+                    let (period, mut block) = case.expected(dtype, form);
+                    block
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(cell, expected)| adjust(cell, expected));
+                    (period, block)
+                });
+                compare(actual, &case.out.shape, period, Wanted::Near(block))
             }
         };
         self.report.record(verdict, || {
+            let mut call = case.call(dtype, form);
             call.out.get_or_insert_with(|| case.out.store(case.output_type(dtype)));
             // `explain` takes no C from the output, so it refuses a beta that has no other.
             call.beta = call.beta.filter(|_| call.c.is_some());
-            let kernel = subject.explain(&call).unwrap_or_else(|_| "an unknown kernel".into());
+            let kernel =
+                subject.explain(&call, kernel).unwrap_or_else(|_| "an unknown kernel".into());
             format!("{dtype} {form:?} on {kernel}\n    {case}")
         });
     }

@@ -20,7 +20,7 @@ pub fn known_values(products: &mut Products) {
         let tolerance = scale * epsilon(products.dtype) + 1e-8;
         let block: Vec<_> = results.iter().map(|&value| Expected::new(value, tolerance)).collect();
         let actual =
-            products.subject.matmul(&products.call(&case)).map_err(|error| error.to_string());
+            products.subject.matmul(&products.call(&case), None).map_err(|error| error.to_string());
         let shape = &case.out.shape;
         let verdict = actual.and_then(|actual| compare(actual, shape, shape, Wanted::Near(&block)));
         products.report.record(verdict, || case.to_string());

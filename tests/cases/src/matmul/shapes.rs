@@ -33,6 +33,21 @@ pub fn small(products: &mut Products) {
     }
 }
 
+/// One call down each path of a kernel, for tools that slow it a hundredfold.
+pub fn brief(products: &mut Products) {
+    check_each(
+        products,
+        &[[1, 64, 512], [3, 131, 2051], [37, 53, 71], [65, 72, 2048], [264, 272, 200]],
+    );
+    products.check(Case::new([20, 72, 136]).gated_with_biases(Activation::Silu));
+    products.check(Case::batched(&[2], &[2], [9, 24, 40]).with_epilogue(3).widened());
+    for storage in [Storage::PACKED.t(), Storage::ODD] {
+        let mut case = Case::new([136, 72, 40]).with_everything();
+        case.arrays_mut().for_each(|array| array.storage = storage);
+        products.check(case);
+    }
+}
+
 /// Several tiles each way, then more tiles than a large GPU runs at once.
 pub fn tiles(products: &mut Products) {
     let several =

@@ -67,7 +67,6 @@ pub struct Call {
     pub finish: Finish,
     /// Absent exactly for [`Finish::Run`].
     pub out: Option<Stored>,
-    pub kernel: Option<&'static str>,
 }
 
 /// 2:4 weights, exported and decompressed.
@@ -81,10 +80,10 @@ pub trait Subject: Send + Sync {
     /// The contract lets wgpu flush them.
     fn keeps_subnormals(&self) -> bool;
 
-    fn matmul(&self, call: &Call) -> Result<Stored>;
+    fn matmul(&self, call: &Call, kernel: Option<&str>) -> Result<Stored>;
 
     /// The kernel that `call` runs, given an output.
-    fn explain(&self, call: &Call) -> Result<String>;
+    fn explain(&self, call: &Call, kernel: Option<&str>) -> Result<String>;
 
     /// Feeds each layer's result to the next with no wait between, and returns all results.
     fn chain(&self, input: &Stored, layers: &[HostWeights]) -> Result<Vec<Stored>>;
@@ -104,7 +103,7 @@ pub fn subjects<D: Sparse24Ops>(device: &D) -> Subjects {
 }
 
 fn probe(subject: &(dyn Subject + 'static), dtype: DType) -> Result<()> {
-    subject.matmul(&Case::new([1, 1, 1]).call(dtype, Form::Dense, None)).map(drop)
+    subject.matmul(&Case::new([1, 1, 1]).call(dtype, Form::Dense), None).map(drop)
 }
 
 struct On<T, D>(D, PhantomData<T>);
@@ -212,7 +211,12 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
     }
 
     /// Runs `call`, or with an `explanation` to fill, only names its kernel.
-    fn run(&self, call: &Call, explanation: Option<&mut String>) -> Result<Stored> {
+    fn run(
+        &self,
+        call: &Call,
+        kernel: Option<&str>,
+        explanation: Option<&mut String>,
+    ) -> Result<Stored> {
         let (a, weights) = (self.upload(&call.a)?, self.weights(&call.weights)?);
         let c = self.upload_any(call.c.as_ref())?;
         let bias = self.upload_any(call.bias.as_ref())?;
@@ -242,7 +246,7 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
         if call.allow_tf32 {
             matmul = matmul.allow_tf32();
         }
-        if let Some(kernel) = call.kernel {
+        if let Some(kernel) = kernel {
             matmul = matmul.kernel(kernel);
         }
         match call.f32_output {
@@ -276,13 +280,13 @@ impl<T: Element, D: Sparse24Ops> Subject for On<T, D> {
         !self.0.name().starts_with("wgpu")
     }
 
-    fn matmul(&self, call: &Call) -> Result<Stored> {
-        self.run(call, None)
+    fn matmul(&self, call: &Call, kernel: Option<&str>) -> Result<Stored> {
+        self.run(call, kernel, None)
     }
 
-    fn explain(&self, call: &Call) -> Result<String> {
+    fn explain(&self, call: &Call, kernel: Option<&str>) -> Result<String> {
         let mut explanation = String::new();
-        self.run(call, Some(&mut explanation))?;
+        self.run(call, kernel, Some(&mut explanation))?;
         Ok(explanation)
     }
 

@@ -58,7 +58,11 @@ pub fn f32_output(products: &mut Products) {
     if products.dtype.size() > 2 {
         let mut call = products.call(&Case::new([2, 3, 4]).finished_by(Finish::Run));
         call.f32_output = true;
-        return products.report.expect_invalid(products.subject.matmul(&call), "a", "f32_output");
+        return products.report.expect_invalid(
+            products.subject.matmul(&call, None),
+            "a",
+            "f32_output",
+        );
     }
     for (turn, extents) in EXTENTS.into_iter().enumerate() {
         products.check(Case::new(extents).with_epilogue(turn + turn / 6).widened());
