@@ -9,6 +9,7 @@ mod spgemm;
 
 pub use buffer::CpuBuffer;
 pub use device::Cpu;
+pub use spgemm::CpuSpgemmPlan;
 
 /// Everything that a program on the CPU needs.
 pub mod prelude {

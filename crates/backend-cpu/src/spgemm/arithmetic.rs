@@ -1,9 +1,11 @@
 //! Multiply-and-add, the one piece of the kernels that looks at values.
 
+use std::any::TypeId;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use sparsefuse_core::{Element, bf16, f16};
+use sparsefuse_ops_sparse::schedule::rank_key;
 
 /// How products are formed and summed. Every accumulator adds in the order of A's entries, so all of
 /// them give the same bits.
@@ -24,6 +26,22 @@ pub(super) trait Arithmetic: 'static {
     fn ignores_padding(left: Self::Sum) -> bool;
     /// What the drop rule compares.
     fn magnitude(value: Self::Value) -> u64;
+    /// What `keep_above` and `top_k` compare.
+    fn rank(value: Self::Value, by_magnitude: bool) -> u64;
+    /// Only if `sum`, once rounded, ranks no higher than `floor` does.
+    fn at_most(sum: Self::Sum, floor: Self::Sum, by_magnitude: bool) -> bool;
+
+    /// Fills `values` from the start of `sums`.
+    #[inline]
+    fn round_all(sums: &[Self::Sum], values: &mut [Self::Value]) {
+        let sums = &sums[..values.len()];
+        if TypeId::of::<Self::Sum>() == TypeId::of::<Self::Value>() {
+            // Unlike a loop of stores, a large `memcpy` need not read the lines that it overwrites.
+            values.copy_from_slice(bytemuck::cast_slice(sums));
+        } else {
+            values.iter_mut().zip(sums).for_each(|(value, &sum)| *value = Self::round(sum));
+        }
+    }
 }
 
 /// The ordinary sum of products.
@@ -67,6 +85,16 @@ macro_rules! real {
             fn magnitude(value: $value) -> u64 {
                 value.magnitude_bits()
             }
+
+            #[inline(always)]
+            fn rank(value: $value, by_magnitude: bool) -> u64 {
+                rank_key(value, by_magnitude)
+            }
+
+            #[inline(always)]
+            fn at_most(sum: $sum, floor: $sum, by_magnitude: bool) -> bool {
+                if by_magnitude { sum.abs() <= floor.abs() } else { sum <= floor }
+            }
         }
     };
 }
@@ -103,5 +131,11 @@ impl Arithmetic for Pattern {
     }
     fn magnitude((): ()) -> u64 {
         0
+    }
+    fn rank((): (), _: bool) -> u64 {
+        0
+    }
+    fn at_most((): (), (): (), _: bool) -> bool {
+        false
     }
 }

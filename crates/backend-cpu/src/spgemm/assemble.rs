@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
-use super::plan::Task;
+use super::plan::MAX_TASK_ROWS;
+use super::tasks::Task;
 use super::team::{lock, share};
 use super::worker::{Job, Staging, Worker};
+use crate::buffer::CpuBuffer;
 
 /// Most waits are shorter than a wake-up, and workers that wake each other end up sharing a core. So
 /// a worker yields for this long, and only then naps.
@@ -29,8 +31,9 @@ pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
 ) -> Result<Total> {
     let per_worker = share(job.plan.workers, tasks, |tasks| {
         let (mut worker, mut staging) = (Worker::new(job), Staging::new(job)?);
+        let mut ends = CpuBuffer::unspecified(job.pool, MAX_TASK_ROWS.min(job.operands.a.rows()))?;
         let answers = tasks.map(|(task, tag)| {
-            worker.run(&task, &mut staging, &mut [])?;
+            worker.run(&task, &mut staging, &mut ends[..task.rows.len()])?;
             Ok(each(tag, staging.len))
         });
         answers.sum::<Result<Total>>()
@@ -46,7 +49,7 @@ pub(super) fn assemble<M: Arithmetic>(
     columns: &mut [u32],
     values: &mut [M::Value],
 ) -> Result<usize> {
-    let tasks = job.plan.tasks().enumerate().map(move |(index, task)| {
+    let tasks = job.plan.tasks(job.filter.top_k.is_some()).enumerate().map(move |(index, task)| {
         let own = ends.split_off_mut(..task.rows.len()).unwrap_or_default();
         (index, task, own)
     });
@@ -85,8 +88,7 @@ fn work<M: Arithmetic>(
             let Some((_, staging, ends)) = staged.pop_front() else { break };
             ends.iter_mut().for_each(|end| *end += place.start as u64);
             place.columns.copy_from_slice(&staging.columns[..place.columns.len()]);
-            let rounded = staging.sums.iter().map(|&sum| M::round(sum));
-            place.values.iter_mut().zip(rounded).for_each(|(value, rounded)| *value = rounded);
+            M::round_all(&staging.sums, place.values);
             spare.push(staging);
         }
         if finished {

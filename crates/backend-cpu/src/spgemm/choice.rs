@@ -15,8 +15,6 @@ use super::simd::{BLOCK, MAX_SHORT_SORT, Simd};
 
 /// A window this wide stays in the L2 cache, and is scanned in no time.
 const CACHED_WINDOW: usize = 1 << 17;
-/// Clearing a window costs about one product for this many columns, once for each worker.
-const WINDOW_COLUMNS_PER_PRODUCT: usize = 8;
 /// Up to this many products, sorting beats a window however many coincide.
 const USUALLY_SORTED: usize = 48;
 /// The products for each entry from which a window, or a hash table, beats sorting them all.
@@ -38,8 +36,7 @@ pub(super) struct Chooser {
     simd: Simd,
     algorithm: Algorithm,
     task_entries: usize,
-    /// The widest window that fits the budget and repays its clearing.
-    pub window: usize,
+    window: usize,
     /// The longest row worth sorting without a look at its span, where few products coincide.
     longest_batched: usize,
     /// Products for each entry, lately.
@@ -50,8 +47,7 @@ pub(super) struct Chooser {
 
 impl Chooser {
     pub fn new(simd: Simd, algorithm: Algorithm, plan: &Plan, width: usize) -> Self {
-        let repaid = (plan.products / plan.workers).saturating_mul(WINDOW_COLUMNS_PER_PRODUCT);
-        let window = plan.window.min(repaid).min(width);
+        let window = plan.window;
         let mut lengths = (0..=MAX_SHORT_SORT.ilog2()).rev().map(|log| 1 << log);
         let longest = lengths.find(|&len| simd.sorts_short(len, width)).unwrap_or(0);
         let longest_batched = match algorithm {

@@ -2,7 +2,8 @@
 //!
 //! Each product adds to its sum and marks its column and its block of 64 columns. The marks are
 //! bytes, so marking is a plain store that waits for nothing. Scanning the block marks and then the
-//! marked blocks yields the columns in order. Between rows all sums are empty and all marks clear.
+//! marked blocks yields the columns in order. Between rows all sums are empty and all marks clear,
+//! unless the window serves given columns.
 
 use std::sync::Arc;
 
@@ -11,25 +12,24 @@ use sparsefuse_core::Result;
 use super::arithmetic::Arithmetic;
 use super::operands::{Row, SLACK, Sink};
 use super::simd::{BLOCK, Blocks, Simd};
-use super::tiles::{TILE, TiledRow, Tiles};
+use super::tiles::{TILE, TiledRow};
 use crate::buffer::{CpuBuffer, Pool};
 
 /// With this many products for each block, scanning every block costs less than marking blocks.
 const PRODUCTS_PER_UNMARKED_BLOCK: usize = 3;
 
-pub(super) struct Dense<'a, M: Arithmetic> {
+pub(super) struct Dense<M: Arithmetic> {
     simd: Simd,
-    tiles: Option<&'a Tiles<M>>,
     sums: CpuBuffer<M::Sum>,
     marks: CpuBuffer<u8>,
     block_marks: CpuBuffer<u8>,
     marked_blocks: CpuBuffer<u32>,
 }
 
-impl<'a, M: Arithmetic> Dense<'a, M> {
-    pub fn new(simd: Simd, tiles: Option<&'a Tiles<M>>) -> Self {
+impl<M: Arithmetic> Dense<M> {
+    pub fn new(simd: Simd) -> Self {
         let (sums, marks, block_marks, marked_blocks) = Default::default();
-        Self { simd, tiles, sums, marks, block_marks, marked_blocks }
+        Self { simd, sums, marks, block_marks, marked_blocks }
     }
 
     /// Makes the window hold any span of `width` columns, and not much wider than `limit`.
@@ -44,11 +44,10 @@ impl<'a, M: Arithmetic> Dense<'a, M> {
 
     #[cold]
     fn grow(&mut self, pool: &Arc<Pool>, width: usize) -> Result<()> {
-        *self = Self::new(self.simd, self.tiles);
+        *self = Self::new(self.simd);
         let blocks = width.div_ceil(BLOCK);
         let mut grown = Self {
             simd: self.simd,
-            tiles: self.tiles,
             sums: CpuBuffer::unspecified(pool, blocks * BLOCK)?,
             marks: CpuBuffer::unspecified(pool, blocks * BLOCK)?,
             block_marks: CpuBuffer::unspecified(pool, blocks.next_multiple_of(BLOCK))?,
@@ -96,6 +95,33 @@ impl<'a, M: Arithmetic> Dense<'a, M> {
         }
     }
 
+    /// Calls `take` with the place of each of `columns`, which lie in the row's span, and its sum. With
+    /// one level of marks, also with whether any product reached it.
+    ///
+    /// This clears those columns first and leaves the window dirty, so no other method may follow.
+    #[inline(always)]
+    pub fn accumulate_given<const LEVELS: usize>(
+        &mut self,
+        row: &Row<M>,
+        columns: &[u32],
+        mut take: impl FnMut(usize, M::Sum, bool),
+    ) {
+        let start = window_start(row);
+        let places = columns.iter().map(|column| (column - start) as usize);
+        let (sums, marks) = (&mut self.sums[..], &mut self.marks[..]);
+        for place in places.clone() {
+            sums[place] = M::EMPTY;
+            if LEVELS > 0 {
+                marks[place] = 0;
+            }
+        }
+        self.scatter::<LEVELS>(row);
+        let (sums, marks) = (&self.sums[..], &self.marks[..]);
+        for (index, place) in places.enumerate() {
+            take(index, sums[place], LEVELS > 0 && marks[place] != 0);
+        }
+    }
+
     /// Adds the products to their sums, and sets `LEVELS` levels of marks.
     #[inline(always)]
     fn scatter<const LEVELS: usize>(&mut self, row: &Row<M>) {
@@ -106,7 +132,7 @@ impl<'a, M: Arithmetic> Dense<'a, M> {
             marks: self.marks.as_mut_ptr(),
             block_marks: self.block_marks.as_mut_ptr(),
         };
-        let Some(tiles) = self.tiles.filter(|_| !row.clipped) else {
+        let Some(tiles) = row.tiles.filter(|_| !row.clipped) else {
             // SAFETY: the columns are those of the row's products.
             return row.for_each_segment(
                 #[inline(always)]

@@ -2,8 +2,12 @@
 
 use std::ops::Range;
 
+use sparsefuse_core::ops::CsrPattern;
+
 use super::arithmetic::Arithmetic;
 use super::simd::prefetch;
+use super::tiles::Tiles;
+use crate::Cpu;
 
 /// The structure of a valid CSR matrix. The unchecked reads in this file rely on that validity.
 #[derive(Clone, Copy)]
@@ -16,6 +20,10 @@ pub(super) struct Structure<'a> {
 }
 
 impl<'a> Structure<'a> {
+    pub fn new(CsrPattern { shape, nnz, offsets, columns }: CsrPattern<'a, Cpu>) -> Self {
+        Self { width: shape[1], offsets: &offsets[..=shape[0]], columns: &columns[..nnz] }
+    }
+
     pub fn rows(&self) -> usize {
         self.offsets.len() - 1
     }
@@ -74,6 +82,7 @@ pub(super) struct Operands<'a, M: Arithmetic> {
 /// A row of the product, the part of one that lies in a range of columns, or a batch of short ones.
 pub(super) struct Row<'a, M: Arithmetic> {
     pub operands: &'a Operands<'a, M>,
+    pub tiles: Option<&'a Tiles<M>>,
     /// The row's entries in A.
     pub terms: Range<usize>,
     /// How many products it sums. Exact unless that is more than a task holds.
@@ -86,12 +95,35 @@ pub(super) struct Row<'a, M: Arithmetic> {
     pub prefetch: bool,
 }
 
+/// B's rows are prefetched once it has more entries than the L2 cache holds.
+const CACHED_ENTRIES: usize = 64 << 10;
 /// Rows of B are requested this many terms ahead, and their offsets twice as far.
 const PREFETCH_TERMS: usize = 12;
 /// The hardware prefetches the rest of a longer row.
 const PREFETCH_ENTRIES: usize = 24;
 
-impl<M: Arithmetic> Row<'_, M> {
+impl<'a, M: Arithmetic> Row<'a, M> {
+    /// All the terms of `rows`.
+    #[inline(always)]
+    pub fn new(
+        operands: &'a Operands<'a, M>,
+        tiles: Option<&'a Tiles<M>>,
+        rows: Range<usize>,
+        products: usize,
+    ) -> Self {
+        let Operands { a, b, .. } = operands;
+        let terms = a.offsets[rows.start] as usize..a.offsets[rows.end] as usize;
+        let prefetch = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
+        Self { operands, tiles, terms, products, span: 0..b.width as u32, clipped: false, prefetch }
+    }
+
+    /// Leaves out the products outside `columns`.
+    pub fn clip(&mut self, columns: &Range<u32>) {
+        let Operands { a, b, .. } = self.operands;
+        (self.products, self.span) = b.measure(&a.columns[self.terms.clone()], columns);
+        self.clipped = true;
+    }
+
     /// No more entries than this come out.
     #[inline(always)]
     pub fn max_entries(&self) -> usize {

@@ -1,7 +1,4 @@
-//! Counts each row's products and cuts the work into tasks of equal size.
-//!
-//! A task is a run of whole rows, or a column range of one giant row. Either way its entries fit a
-//! buffer of fixed size, which is what bounds the scratch.
+//! Counts each row's products and cuts the rows into chunks of equal work, within the budget.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,12 +20,13 @@ const MIN_COST_PER_WORKER: usize = 32 << 10;
 /// Nor does counting the products of fewer rows and terms than this.
 const MIN_COUNTED_PER_WORKER: usize = 16 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
-const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
+pub(super) const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
+pub(super) const MAX_TASK_ROWS: usize = TASK_COSTS.end / ROW_COST;
 const TASKS_PER_WORKER: usize = 16;
 /// Enough tasks to go on with while the thread that holds the oldest is off its core.
 const MAX_STAGED: usize = 16;
-/// A giant row is cut for balance only while its pieces keep this many products for each term.
-const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
+/// Clearing a window costs about one product for this many columns, once for each worker.
+const WINDOW_COLUMNS_PER_PRODUCT: usize = 8;
 
 const MIN_BYTES_PER_WORKER: usize = 1 << 20;
 /// Half of the budget is for tasks. An entry takes 12 bytes in each of four staging buffers, 56 to sort
@@ -54,20 +52,15 @@ impl Work {
         (self.0 >> 2) as usize
     }
 
+    pub fn is_exact(self) -> bool {
+        self.products() < Self::MAX_PRODUCTS
+    }
+
     /// If the row has the columns of the row above, how far to the right: 0 or 1.
     #[inline(always)]
     pub fn shift(self) -> Option<u32> {
         (self.0 & 3).checked_sub(1)
     }
-}
-
-/// What a worker computes in one go.
-#[derive(Clone)]
-pub(super) struct Task {
-    /// The rows that it finishes. A piece of a row other than the last has `row..row`.
-    pub rows: Range<usize>,
-    /// The columns of row `rows.start`, if the task is a piece of it.
-    pub piece: Option<Range<u32>>,
 }
 
 /// Consecutive rows that cost about one task, or one row that costs more.
@@ -78,12 +71,25 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
+    /// A masked row needs room for its whole mask.
+    #[inline(always)]
+    fn single(row: usize, work: Work, width: usize, mask: Option<&Structure>) -> Self {
+        let products = work.products();
+        let max_entries = match mask {
+            Some(mask) if products > 0 => mask.entries(row).len(),
+            _ if work.is_exact() => products.min(width),
+            _ => width,
+        };
+        Self { rows: row..row + 1, products, max_entries }
+    }
+
     /// Takes in the chunk after it, if the two cost at most `limit`.
     fn absorb(&mut self, next: &Self, a: &Structure, limit: usize) -> bool {
         let (rows, products) = (self.rows.start..next.rows.end, self.products + next.products);
-        let fits = cost(a, rows.clone(), products) <= limit;
+        let max_entries = self.max_entries + next.max_entries;
+        let fits = cost(a, rows.clone(), products.max(max_entries)) <= limit;
         if fits {
-            *self = Self { rows, products, max_entries: self.max_entries + next.max_entries };
+            *self = Self { rows, products, max_entries };
         }
         fits
     }
@@ -100,20 +106,23 @@ fn reserve(chunks: &mut Vec<Chunk>, more: usize) -> Result<()> {
 }
 
 pub(super) struct Plan<'a> {
-    a: Structure<'a>,
-    b: Structure<'a>,
+    pub a: Structure<'a>,
+    pub b: Structure<'a>,
+    pub mask: Option<Structure<'a>>,
+    pub budget: usize,
     pub work: CpuBuffer<Work>,
     pub chunks: Vec<Chunk>,
     pub products: usize,
     pub workers: usize,
+    pub task_cost: usize,
+    /// The most entries that the budget allows a task.
+    pub entry_limit: usize,
     /// No task has more entries.
     pub task_entries: usize,
     /// How many finished tasks a worker may hold before it waits.
     pub max_staged: usize,
-    /// The widest dense window that the budget allows.
+    /// The widest dense window that the budget allows and that repays its clearing.
     pub window: usize,
-    /// The most that a tiled copy of B may take.
-    pub tile_bytes: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -121,6 +130,7 @@ impl<'a> Plan<'a> {
         pool: &Arc<Pool>,
         a: Structure<'a>,
         b: Structure<'a>,
+        mask: Option<Structure<'a>>,
         budget: usize,
     ) -> Result<Self> {
         let threads = rayon::current_num_threads().min(budget / MIN_BYTES_PER_WORKER).max(1);
@@ -139,7 +149,10 @@ impl<'a> Plan<'a> {
             let mut chunks = Vec::new();
             for (work, rows) in blocks {
                 count_products(&a, &b, relatives.as_ref(), rows.clone(), work);
-                cut(&a, b.width, &rows, work, &mut chunks)?;
+                let singles = rows
+                    .zip(&*work)
+                    .map(|(row, &work)| Chunk::single(row, work, b.width, mask.as_ref()));
+                cut(&a, singles, &mut chunks)?;
             }
             Ok(chunks)
         });
@@ -161,18 +174,24 @@ impl<'a> Plan<'a> {
             .min(entry_limit);
         chunks.dedup_by(|next, chunk| chunk.absorb(next, &a, task_cost));
         let largest = chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
-        let (task_entries, window) = (largest.min(entry_limit), bytes / BYTES_PER_WINDOW_COLUMN);
+        let task_entries = largest.min(entry_limit);
+        let max_staged = (4 * entry_limit / task_entries.max(1)).min(MAX_STAGED);
+        let repaid = (products / workers).saturating_mul(WINDOW_COLUMNS_PER_PRODUCT);
+        let window = (bytes / BYTES_PER_WINDOW_COLUMN).min(repaid).min(b.width);
         Ok(Self {
             a,
             b,
+            mask,
+            budget,
             work,
             chunks,
             products,
             workers,
+            task_cost,
+            entry_limit,
             task_entries,
-            max_staged: (4 * entry_limit / task_entries.max(1)).min(MAX_STAGED),
+            max_staged,
             window,
-            tile_bytes: budget / 4,
         })
     }
 
@@ -181,7 +200,7 @@ impl<'a> Plan<'a> {
         self.chunks.iter().map(|chunk| chunk.max_entries).fold(0, usize::saturating_add)
     }
 
-    /// The product has no fewer entries than this: each row holds its longest row of B.
+    /// The unfiltered product has no fewer entries than this: each row holds its longest row of B.
     pub fn min_entries(&self) -> usize {
         let length = |&term: &u32| self.b.entries(term as usize).len();
         let longest = |row| self.a.row(row).iter().map(length).max().unwrap_or(0);
@@ -208,31 +227,9 @@ impl<'a> Plan<'a> {
         found
     }
 
-    /// The tasks, in the order of their entries. Giant rows are cut as they come up.
-    pub fn tasks(&self) -> impl Iterator<Item = Task> + Send {
-        self.chunks.iter().flat_map(|chunk| {
-            let mut pieces = self.pieces(chunk);
-            let whole = pieces.is_none().then(|| Task { rows: chunk.rows.clone(), piece: None });
-            whole.into_iter().chain(std::iter::from_fn(move || pieces.as_mut()?.next()))
-        })
-    }
-
-    /// Cuts a row whose entries overflow a task, or whose products would leave workers idle.
-    fn pieces(&self, chunk: &Chunk) -> Option<Pieces<'a>> {
-        if chunk.rows.len() != 1 {
-            return None;
-        }
-        let terms = self.a.row(chunk.rows.start);
-        let fair_share = (self.products / (4 * self.workers)).max(TASK_COSTS.end);
-        let most_pieces = chunk.products / (MIN_PRODUCTS_PER_CUT_TERM * terms.len().max(1));
-        let for_balance = if self.workers > 1 { chunk.products / fair_share } else { 0 };
-        let count = for_balance.min(most_pieces).max(1);
-        (count > 1 || chunk.max_entries > self.task_entries).then(|| {
-            let rest = self.b.span(terms);
-            let widest = rest.len().div_ceil(count);
-            let (b, row, limit) = (self.b, chunk.rows.start, self.task_entries);
-            Pieces { b, row, terms, rest, width: widest, widest, limit }
-        })
+    /// `row` alone.
+    pub fn chunk(&self, row: usize) -> Chunk {
+        Chunk::single(row, self.work[row], self.b.width, self.mask.as_ref())
     }
 }
 
@@ -268,19 +265,12 @@ fn count_products(
     }
 }
 
-/// Cuts `rows` into chunks of the least cost of a task, to be joined once the whole cost is known.
+/// Joins rows into chunks of the least cost of a task, to be joined further once the whole cost is known.
 fn cut(
     a: &Structure,
-    width: usize,
-    rows: &Range<usize>,
-    work: &[Work],
+    mut singles: impl Iterator<Item = Chunk>,
     chunks: &mut Vec<Chunk>,
 ) -> Result<()> {
-    let mut singles = rows.clone().zip(work).map(|(row, work)| {
-        let products = work.products();
-        let max_entries = if products < Work::MAX_PRODUCTS { products.min(width) } else { width };
-        Chunk { rows: row..row + 1, products, max_entries }
-    });
     let mut next = singles.next();
     while let Some(mut chunk) = next {
         next = singles.find(|single| !chunk.absorb(single, a, TASK_COSTS.start));
@@ -288,42 +278,4 @@ fn cut(
         chunks.push(chunk);
     }
     Ok(())
-}
-
-/// The column ranges of a giant row, each with at most `limit` entries.
-struct Pieces<'a> {
-    b: Structure<'a>,
-    row: usize,
-    terms: &'a [u32],
-    rest: Range<u32>,
-    /// The width to try next. It follows the row's density.
-    width: usize,
-    widest: usize,
-    limit: usize,
-}
-
-impl Iterator for Pieces<'_> {
-    type Item = Task;
-
-    fn next(&mut self) -> Option<Task> {
-        if self.rest.is_empty() {
-            return None;
-        }
-        let piece = loop {
-            let piece = self.rest.start..self.rest.start + self.width.min(self.rest.len()) as u32;
-            if self.widest <= self.limit {
-                break piece;
-            }
-            let (products, span) = self.b.measure(self.terms, &piece);
-            let three_quarters_full = piece.len() as f64 * 0.75 * self.limit as f64;
-            let fitting = (three_quarters_full / products.max(1) as f64) as usize;
-            self.width = fitting.clamp(self.limit, self.widest);
-            if products.min(span.len()) <= self.limit {
-                break piece;
-            }
-        };
-        self.rest.start = piece.end;
-        let rows = self.row..self.row + usize::from(self.rest.is_empty());
-        Some(Task { rows, piece: Some(piece) })
-    }
 }

@@ -39,19 +39,18 @@ impl<M: Arithmetic> Default for Repeater<M> {
 }
 
 impl<M: Arithmetic> Repeater<M> {
-    /// Computes the rows of `run`, which have at most [`MAX_PRODUCTS`] products each.
-    #[inline(never)]
-    pub fn accumulate(
-        &mut self,
-        pool: &Arc<Pool>,
-        operands: &Operands<M>,
-        run: &Run,
-        sink: Sink<M::Sum>,
-    ) -> Result<()> {
+    pub fn reserve(&mut self, pool: &Arc<Pool>) -> Result<()> {
         if self.map.is_empty() {
             self.sums = CpuBuffer::unspecified(pool, MAX_PRODUCTS)?;
             self.map = CpuBuffer::unspecified(pool, MAX_PRODUCTS)?;
         }
+        Ok(())
+    }
+
+    /// Computes the rows of `run`, which have at most [`MAX_PRODUCTS`] products each. The sink's columns
+    /// may be empty.
+    #[inline(never)]
+    pub fn accumulate(&mut self, operands: &Operands<M>, run: &Run, sink: Sink<M::Sum>) {
         let &Operands { a, b, a_values, b_values } = operands;
         let (terms, entries) = (a.row(run.rows.start - 1), run.above.len());
         let mut map = self.map.iter_mut();
@@ -93,12 +92,12 @@ impl<M: Arithmetic> Repeater<M> {
             for lane in 0..LANES {
                 let own = (first + lane) * entries..(first + lane + 1) * entries;
                 let shift = (first + lane + 1) as u32 * run.shift;
-                let columns = sink.columns[own.clone()].iter_mut().zip(run.above);
+                let columns =
+                    sink.columns.get_mut(own.clone()).unwrap_or_default().iter_mut().zip(run.above);
                 columns.for_each(|(column, above)| *column = above + shift);
                 sink.sums[own].iter_mut().zip(&*sums).for_each(|(sum, lanes)| *sum = lanes[lane]);
             }
         }
-        Ok(())
     }
 }
 

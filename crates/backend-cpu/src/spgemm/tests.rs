@@ -2,9 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use sparsefuse_core::{Error, f16};
+use sparsefuse_core::ops::TopK;
+use sparsefuse_core::{Algorithm, DType, Error, f16};
 use sparsefuse_ops_sparse::prelude::*;
+use sparsefuse_ops_sparse::schedule::rank_key;
 
+use super::arithmetic::{Arithmetic, Real};
+use super::filter::Filter;
+use super::product::SAMPLES;
+use super::simd::Simd;
 use super::*;
 
 const MIN_BUDGET: usize = 1 << 20;
@@ -40,25 +46,40 @@ fn scattered(shape: [usize; 2], longest: usize, distinct: usize) -> CsrMatrix<f6
     })
 }
 
-/// Offsets, columns and the bits of the values, summed in A's order.
-fn expected(
-    a: &CsrMatrix<f64>,
-    b: &CsrMatrix<f64>,
-    tolerance: f64,
-) -> (Vec<u64>, Vec<u32>, Vec<u64>) {
-    let (mut offsets, mut columns, mut values) = (vec![0], vec![], vec![]);
-    for &[start, end] in a.offsets().array_windows() {
+/// Each row's entries, summed in A's order.
+fn rows(a: &CsrMatrix<f64>, b: &CsrMatrix<f64>) -> Vec<Vec<(u32, f64)>> {
+    let row = |&[start, end]: &[u64; 2]| {
         let mut sums = BTreeMap::new();
         for term in start as usize..end as usize {
-            let row = a.columns()[term] as usize;
-            for entry in b.offsets()[row] as usize..b.offsets()[row + 1] as usize {
+            for entry in structure(b).entries(a.columns()[term] as usize) {
                 *sums.entry(b.columns()[entry]).or_insert(0.0) +=
                     a.values()[term] * b.values()[entry];
             }
         }
-        sums.retain(|_, sum: &mut f64| sum.is_nan() || sum.abs() >= tolerance);
-        columns.extend(sums.keys());
-        values.extend(sums.values().map(|sum| sum.to_bits()));
+        sums.into_iter().collect()
+    };
+    a.offsets().array_windows().map(row).collect()
+}
+
+/// The offsets, the columns and the bits of the values that pass `filter`.
+fn expected(rows: &[Vec<(u32, f64)>], filter: &Filter) -> (Vec<u64>, Vec<u32>, Vec<u64>) {
+    let (mut offsets, mut columns, mut values) = (vec![0], vec![], vec![]);
+    for (row, mut entries) in rows.iter().cloned().enumerate() {
+        let diagonal = filter.first_row + row as u32;
+        entries.retain(|&(column, sum)| {
+            filter.mask.is_none_or(|mask| mask.row(row).binary_search(&column).is_ok())
+                && !(filter.skip_diagonal && column == diagonal
+                    || filter.upper_triangle && column < diagonal)
+                && sum.magnitude_bits() >= filter.least_magnitude
+                && rank_key(sum, false) >= filter.least_rank
+        });
+        if let Some(TopK { k, by_magnitude }) = filter.top_k {
+            entries.sort_by_key(|&(_, sum)| !rank_key(sum, by_magnitude));
+            entries.truncate(k as usize);
+            entries.sort_by_key(|&(column, _)| column);
+        }
+        columns.extend(entries.iter().map(|entry| entry.0));
+        values.extend(entries.iter().map(|entry| entry.1.to_bits()));
         offsets.push(columns.len() as u64);
     }
     (offsets, columns, values)
@@ -69,24 +90,66 @@ fn structure(matrix: &CsrMatrix<f64>) -> Structure<'_> {
 }
 
 fn check(a: &CsrMatrix<f64>, b: &CsrMatrix<f64>) {
-    let device = &Cpu::new();
+    let (device, rows) = (&Cpu::new(), rows(a, b));
     let values = [a, b].map(|matrix| bytemuck::cast_slice(matrix.values()));
-    let (all, large) = (expected(a, b, 0.0), expected(a, b, 0.3));
+    // Its rows take turns at hitting most entries, a few and none, and have columns that hit nothing.
+    let mask = matrix([rows.len(), b.shape()[1]], |row, random| {
+        let near = rows[row]
+            .iter()
+            .map(|&(column, _)| (column as usize).saturating_sub(random.below(5) / 4));
+        near.step_by([1, 300, 7, usize::MAX][row % 4]).skip(row % 2).collect()
+    });
+    let (none, mask) = (Filter::default(), Some(structure(&mask)));
+    let top = |k, by_magnitude| Some(TopK { k, by_magnitude });
+    let filters = [
+        none,
+        Filter { mask, ..none },
+        Filter { upper_triangle: true, skip_diagonal: true, first_row: 9, ..none },
+        Filter { least_magnitude: 0.3.magnitude_bits(), ..none },
+        Filter { least_rank: rank_key(0.2, false), top_k: top(3, true), ..none },
+        Filter { least_rank: rank_key(-0.2, false), top_k: top(5000, false), ..none },
+        Filter { mask, upper_triangle: true, top_k: top(20, false), ..none },
+    ];
     let (a, b) = (structure(a), structure(b));
-    for (threads, budget) in [(1, MIN_BUDGET), (3, 3 * MIN_BUDGET), (5, usize::MAX)] {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        for (set, simd) in Simd::supported().enumerate() {
-            for algorithm in [Algorithm::Auto, Algorithm::Esc, Algorithm::Hash] {
-                let product = Product { device, simd, a, b, algorithm, budget };
-                let case = format!("{algorithm:?}, instruction set {set}, {threads} threads");
-                assert_eq!(pool.install(|| product.count()), Ok(all.1.len() as u64), "{case}");
-                for (tolerance, want) in [(0.0, &all), (0.3, &large)] {
-                    let least_kept = least_kept_magnitude::<f64>(tolerance);
-                    let got =
-                        pool.install(|| product.multiply(DType::F64, values, least_kept)).unwrap();
-                    let got = (got.0.to_vec(), got.1.to_vec(), got.2.cast::<u64>().to_vec());
-                    assert!(got == *want, "{case}, tolerance {tolerance}");
-                }
+    for (index, filter) in filters.into_iter().enumerate() {
+        let want = expected(&rows, &filter);
+        let pattern = Structure { width: b.width, offsets: &want.0, columns: &want.1 };
+        for (threads, budget) in [(1, MIN_BUDGET), (3, 3 * MIN_BUDGET), (5, usize::MAX)] {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            let algorithms = [Algorithm::Auto, Algorithm::Esc, Algorithm::Hash];
+            let kernels =
+                Simd::supported().flat_map(|simd| algorithms.map(|algorithm| (simd, algorithm)));
+            for (kernel, (simd, algorithm)) in
+                kernels.enumerate().take(if index == 0 { usize::MAX } else { 2 })
+            {
+                let product = Product { device, simd, a, b, algorithm, filter, budget };
+                let case = format!("filter {index}, kernel {kernel}, {threads} threads");
+                pool.install(|| {
+                    let got = product.multiply(DType::F64, values).unwrap();
+                    assert!(
+                        (got.0.to_vec(), got.1.to_vec(), got.2.cast::<u64>().to_vec()) == want,
+                        "{case}"
+                    );
+                    if index < 3 {
+                        assert_eq!(product.count(), Ok(want.1.len() as u64), "{case}");
+                    }
+                    if index < 3 && algorithm == Algorithm::Auto {
+                        let mut plan = product.plan_refills(DType::F64, values, pattern).unwrap();
+                        for _ in 0..2 {
+                            let mut bits = vec![u64::MAX; want.2.len()];
+                            product
+                                .refill(
+                                    &mut plan,
+                                    DType::F64,
+                                    values,
+                                    pattern,
+                                    bytemuck::cast_slice_mut(&mut bits),
+                                )
+                                .unwrap();
+                            assert!(bits == want.2, "refill, {case}");
+                        }
+                    }
+                });
             }
         }
     }
@@ -175,5 +238,27 @@ fn every_f16_widens_exactly() {
     for value in (0..=u16::MAX).map(f16::from_bits) {
         let (got, want) = (Real::<f16>::widen(value), value.to_f32());
         assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{value}");
+    }
+}
+
+#[test]
+fn transposes_on_any_number_of_threads() {
+    for host in [
+        scattered([3000, 5000], 200, 5000),
+        scattered([50_000, 3], 9, 3),
+        matrix([2, 0], |_, _| vec![]),
+    ] {
+        let (device, want) = (Cpu::new(), host.transpose().unwrap());
+        for threads in [1, 4] {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            let got =
+                pool.install(|| transpose::transpose(&device.pool, structure(&host))).unwrap();
+            let mut values = vec![0.0; host.nnz()];
+            device.gather(host.values(), &got.sources, &mut values, host.nnz()).unwrap();
+            assert!(
+                (&*got.offsets, &*got.columns, &*values)
+                    == (want.offsets(), want.columns(), want.values())
+            );
+        }
     }
 }

@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
-use super::operands::{Operands, probes};
+use super::operands::{Operands, Structure, probes};
 use super::plan::Plan;
 use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
@@ -52,10 +52,10 @@ fn is_clustered(columns: &[u32]) -> bool {
 impl<M: Arithmetic> Tiles<M> {
     /// `None` unless tiles pay, and fit the plan's share of the budget.
     pub fn new(pool: &Arc<Pool>, operands: &Operands<M>, plan: &Plan) -> Result<Option<Self>> {
-        let &Operands { a, b, b_values, .. } = operands;
+        let &Operands { a, b, .. } = operands;
         let room = b.columns.len() / MIN_FILL;
         let bytes = room * (size_of::<u32>() + TILE + TILE * size_of::<M::Value>());
-        if room == 0 || plan.products / MIN_REUSE < b.columns.len() || bytes > plan.tile_bytes {
+        if room == 0 || plan.products / MIN_REUSE < b.columns.len() || bytes > plan.budget / 4 {
             return Ok(None);
         }
         let used_rows = probes(a.columns.len()).map(|term| b.row(a.columns[term] as usize));
@@ -70,42 +70,22 @@ impl<M: Arithmetic> Tiles<M> {
             marks: CpuBuffer::unspecified(pool, room)?,
             values: CpuBuffer::unspecified(pool, room)?,
         };
-        let place = |row: usize| b.offsets[row] as usize / MIN_FILL;
-        let mut rest = (&mut tiles.starts[..], &mut tiles.marks[..], &mut tiles.values[..]);
-        let blocks = (0..).step_by(ROWS_PER_BLOCK).zip(tiles.counts.chunks_mut(ROWS_PER_BLOCK));
-        let blocks = blocks.filter_map(|(first, counts)| {
-            let own = ..place(first + counts.len()) - place(first);
-            let arrays = (
-                rest.0.split_off_mut(own)?,
-                rest.1.split_off_mut(own)?,
-                rest.2.split_off_mut(own)?,
-            );
-            Some((first, counts, arrays))
-        });
-        share(plan.workers, blocks, |blocks| {
-            for (first, counts, (starts, marks, values)) in blocks {
-                for (row, count) in (first..).zip(counts) {
-                    let columns = b.row(row);
-                    *count = if is_clustered(columns) { tiles_of(columns) as u32 } else { 0 };
-                    if *count == 0 {
-                        continue;
-                    }
-                    let mut tile = place(row) - place(first);
-                    marks[tile..][..*count as usize].fill([0; TILE]);
-                    values[tile..][..*count as usize].fill(Zeroable::zeroed());
-                    let mut previous = columns[0];
-                    for (&column, &value) in columns.iter().zip(&b_values[b.entries(row)]) {
-                        tile += usize::from(
-                            std::mem::replace(&mut previous, column) ^ column >= TILE as u32,
-                        );
-                        let lane = column as usize % TILE;
-                        starts[tile] = column - lane as u32;
-                        (marks[tile][lane], values[tile][lane]) = (u8::MAX, value);
-                    }
-                }
-            }
+        share(plan.workers, tiles.blocks(b), |blocks| {
+            blocks.for_each(|block| block.fill(operands))
         });
         Ok(Some(tiles))
+    }
+
+    /// The parts that can be filled in parallel.
+    pub fn blocks<'a>(&'a mut self, b: Structure<'a>) -> impl Iterator<Item = Block<'a, M>> + Send {
+        let (mut starts, mut marks, mut values) =
+            (&mut self.starts[..], &mut self.marks[..], &mut self.values[..]);
+        let blocks = (0..).step_by(ROWS_PER_BLOCK).zip(self.counts.chunks_mut(ROWS_PER_BLOCK));
+        blocks.filter_map(move |(first_row, counts)| {
+            let own = ..first_tile(&b, first_row + counts.len()) - first_tile(&b, first_row);
+            let (starts, marks) = (starts.split_off_mut(own)?, marks.split_off_mut(own)?);
+            Some(Block { first_row, counts, starts, marks, values: values.split_off_mut(own)? })
+        })
     }
 
     /// The tiles of the row of B whose entries start at `offset`, if it has any.
@@ -117,5 +97,42 @@ impl<M: Arithmetic> Tiles<M> {
             marks: &self.marks[own.clone()],
             values: &self.values[own],
         })
+    }
+}
+
+fn first_tile(b: &Structure, row: usize) -> usize {
+    b.offsets[row] as usize / MIN_FILL
+}
+
+/// The part of [`Tiles`] for some consecutive rows.
+pub(super) struct Block<'a, M: Arithmetic> {
+    first_row: usize,
+    counts: &'a mut [u32],
+    starts: &'a mut [u32],
+    marks: &'a mut [[u8; TILE]],
+    values: &'a mut [[M::Value; TILE]],
+}
+
+impl<M: Arithmetic> Block<'_, M> {
+    pub fn fill(self, Operands { b, b_values, .. }: &Operands<M>) {
+        let Self { first_row, counts, starts, marks, values } = self;
+        for (row, count) in (first_row..).zip(counts) {
+            let columns = b.row(row);
+            *count = if is_clustered(columns) { tiles_of(columns) as u32 } else { 0 };
+            if *count == 0 {
+                continue;
+            }
+            let mut tile = first_tile(b, row) - first_tile(b, first_row);
+            marks[tile..][..*count as usize].fill([0; TILE]);
+            values[tile..][..*count as usize].fill(Zeroable::zeroed());
+            let mut previous = columns[0];
+            for (&column, &value) in columns.iter().zip(&b_values[b.entries(row)]) {
+                tile +=
+                    usize::from(std::mem::replace(&mut previous, column) ^ column >= TILE as u32);
+                let lane = column as usize % TILE;
+                starts[tile] = column - lane as u32;
+                (marks[tile][lane], values[tile][lane]) = (u8::MAX, value);
+            }
+        }
     }
 }

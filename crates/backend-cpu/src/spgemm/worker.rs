@@ -1,5 +1,6 @@
 //! One thread's part: send each row of a task to its accumulator, and stage the entries.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use sparsefuse_core::{Algorithm, Result};
@@ -8,19 +9,22 @@ use super::arithmetic::Arithmetic;
 use super::choice::{Accumulator, Chooser};
 use super::dense::Dense;
 use super::esc::List;
+use super::filter::{Filter, Sieve};
+use super::given::accumulate_masked;
 use super::hash::Table;
 use super::operands::{Operands, Row, SLACK, Sink};
-use super::plan::{Plan, Task, Work};
+use super::plan::{Plan, Work};
 use super::repeat::{MAX_PRODUCTS, MIN_RUN, Repeater, Run};
 use super::simd::Simd;
+use super::tasks::Task;
 use super::tiles::Tiles;
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Short rows are sorted in batches that fit the L1 cache.
 const BATCH_PRODUCTS: usize = 768;
 const BATCH_ROWS: usize = 128;
-/// B's rows are prefetched once it has more entries than the L2 cache holds.
-const CACHED_ENTRIES: usize = 64 << 10;
+/// Rows of B this long are cut at the diagonal, if only the upper triangle stays.
+const MIN_CLIPPED_SEGMENT: usize = 32;
 
 /// What the workers of one product share.
 pub(super) struct Job<'a, M: Arithmetic> {
@@ -30,8 +34,7 @@ pub(super) struct Job<'a, M: Arithmetic> {
     pub operands: Operands<'a, M>,
     pub tiles: Option<Tiles<M>>,
     pub algorithm: Algorithm,
-    /// Entries of a smaller magnitude are dropped.
-    pub least_kept: u64,
+    pub filter: Filter<'a>,
 }
 
 /// A task's entries, before their place in the result is known.
@@ -43,18 +46,12 @@ pub(super) struct Staging<M: Arithmetic> {
 
 impl<M: Arithmetic> Staging<M> {
     pub fn new(job: &Job<M>) -> Result<Self> {
-        let capacity = job.plan.task_entries + SLACK;
+        // The pieces of a ranked row gather behind the best of those before.
+        let longest = || job.plan.chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
+        let best = job.filter.top_k.map_or(0, |top| longest().min(top.k as usize));
+        let capacity = job.plan.task_entries + best + SLACK;
         let columns = CpuBuffer::unspecified(job.pool, capacity)?;
         Ok(Self { columns, sums: CpuBuffer::unspecified(job.pool, capacity)?, len: 0 })
-    }
-
-    /// Drops the small entries from `start` on.
-    fn drop_below(&mut self, start: usize, end: usize, least_kept: u64) {
-        let (columns, sums) = (&mut self.columns[..end], &mut self.sums[..end]);
-        for entry in start..end {
-            (columns[self.len], sums[self.len]) = (columns[entry], sums[entry]);
-            self.len += usize::from(M::magnitude(M::round(sums[entry])) >= least_kept);
-        }
     }
 }
 
@@ -63,7 +60,7 @@ struct Output<'a, S> {
     columns: &'a mut [u32],
     sums: &'a mut [S],
     len: usize,
-    /// For the rows still to come, unless the caller wants no ends.
+    /// For the rows still to come.
     ends: &'a mut [u64],
 }
 
@@ -92,73 +89,114 @@ impl<S> Output<'_, S> {
 
 pub(super) struct Worker<'a, M: Arithmetic> {
     job: &'a Job<'a, M>,
-    dense: Dense<'a, M>,
+    dense: Dense<M>,
     list: List<M>,
     table: Table,
     repeater: Repeater<M>,
     chooser: Chooser,
+    sieve: Sieve,
     /// The products of each row of a batch, and then where its entries end.
     lengths: [u32; BATCH_ROWS],
 }
 
 impl<'a, M: Arithmetic> Worker<'a, M> {
     pub fn new(job: &'a Job<'a, M>) -> Self {
-        let (list, table, repeater) = Default::default();
-        let dense = Dense::new(job.simd, job.tiles.as_ref());
+        let (list, table, repeater, sieve) = Default::default();
+        let dense = Dense::new(job.simd);
         let chooser = Chooser::new(job.simd, job.algorithm, job.plan, job.operands.b.width);
-        Self { job, dense, list, table, repeater, chooser, lengths: [0; _] }
+        Self { job, dense, list, table, repeater, chooser, sieve, lengths: [0; _] }
     }
 
-    /// Stages the entries of `task`. If `ends` is not empty, it gets where each of `task.rows` ends.
+    /// Stages the entries of `task`, and notes in `ends` where each of `task.rows` ends.
     pub fn run(&mut self, task: &Task, staging: &mut Staging<M>, ends: &mut [u64]) -> Result<()> {
-        let (columns, sums) = (&mut staging.columns[..], &mut staging.sums[..]);
-        let len = self.accumulate(task, Output { columns, sums, len: 0, ends })?;
-        let least_kept = self.job.least_kept;
-        if least_kept == 0 {
-            staging.len = len;
-            return Ok(());
+        let Job { pool, plan, filter, .. } = self.job;
+        let first = task.rows.start;
+        let mut all = Sink { columns: &mut staging.columns, sums: &mut staging.sums };
+        let is_ranked_row = filter.top_k.is_some() && task.rows.len() == 1;
+        let own_pieces = is_ranked_row.then(|| plan.pieces(&plan.chunk(first), 1)).flatten();
+        let mut len = 0;
+        if task.piece.is_some() || own_pieces.is_some() {
+            for piece in task.piece.clone().into_iter().chain(own_pieces.into_iter().flatten()) {
+                let sink = Sink { columns: &mut all.columns[len..], sums: &mut all.sums[len..] };
+                len += self.accumulate_piece(first, piece, sink)?;
+                if filter.sifts() {
+                    len = self.sieve.sift::<M>(pool, filter, first, 0..len, 0, &mut all)?;
+                }
+            }
+            ends.fill(len as u64);
+        } else {
+            let out = Output { columns: all.columns, sums: all.sums, len: 0, ends };
+            len = self.accumulate_rows(task.rows.clone(), out)?;
+            if filter.sifts() {
+                let mut start = 0;
+                len = 0;
+                for (row, end) in (first..).zip(ends) {
+                    len = self.sieve.sift::<M>(
+                        pool,
+                        filter,
+                        row,
+                        start..*end as usize,
+                        len,
+                        &mut all,
+                    )?;
+                    start = std::mem::replace(end, len as u64) as usize;
+                }
+            }
         }
-        staging.len = 0;
-        let mut start = 0;
-        for end in ends {
-            staging.drop_below(start, *end as usize, least_kept);
-            start = std::mem::replace(end, staging.len as u64) as usize;
-        }
-        staging.drop_below(start, len, least_kept);
+        staging.len = len;
         Ok(())
     }
 
-    fn accumulate(&mut self, task: &Task, mut out: Output<M::Sum>) -> Result<usize> {
+    fn row(&self, index: usize) -> Row<'a, M> {
         let Job { operands, plan, tiles, .. } = self.job;
-        let Operands { a, b, .. } = operands;
-        let scattered = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
-        let row = |index, work: Work| Row {
-            operands,
-            terms: a.entries(index),
-            products: work.products(),
-            span: 0..b.width as u32,
-            clipped: false,
-            prefetch: scattered && work.shift().is_none(),
-        };
-        let mut next = task.rows.start;
-        if let Some(piece) = &task.piece {
-            let (products, span) = b.measure(a.row(next), piece);
-            if products > 0 {
-                let mut row = Row { products, span, clipped: true, ..row(next, plan.work[next]) };
-                let accumulator = self.chooser.choose(&mut row, &[]);
-                out.len = self.accumulate_row(accumulator, &row, out.sink())?;
-            }
-            out.ends.fill(out.len as u64);
-            return Ok(out.len);
+        let work = plan.work[index];
+        let mut row = Row::new(operands, tiles.as_ref(), index..index + 1, work.products());
+        // Related rows walk steadily through B, which the hardware prefetches.
+        row.prefetch &= work.shift().is_none();
+        row
+    }
+
+    /// Computes the entries of a row that lie in `columns`, and returns their number.
+    fn accumulate_piece(
+        &mut self,
+        index: usize,
+        columns: Range<u32>,
+        sink: Sink<M::Sum>,
+    ) -> Result<usize> {
+        let Job { pool, plan, filter, .. } = self.job;
+        let columns = columns.start.max(filter.first_column(index)).min(columns.end)..columns.end;
+        let mut row = self.row(index);
+        if columns != row.span {
+            row.clip(&columns);
         }
-        while let work @ [first, ..] = &plan.work[next..task.rows.end] {
-            let mut row = row(next, *first);
+        if row.products == 0 {
+            return Ok(0);
+        }
+        if let Some(mask) = &filter.mask {
+            let mask = &mask.columns[mask.entries_within(index, &columns)];
+            return accumulate_masked(pool, &mut self.dense, plan.window, row, mask, sink);
+        }
+        let accumulator = self.chooser.choose(&mut row, &[]);
+        self.accumulate_row(accumulator, &row, sink)
+    }
+
+    fn accumulate_rows(&mut self, rows: Range<usize>, mut out: Output<M::Sum>) -> Result<usize> {
+        let Job { operands, plan, filter, .. } = self.job;
+        let mut next = rows.start;
+        while let work @ [_, ..] = &plan.work[next..rows.end] {
+            let mut row = self.row(next);
+            let is_worth_clipping = row.products >= MIN_CLIPPED_SEGMENT * row.terms.len();
             next += if row.products == 0 {
                 let count = work.iter().take_while(|work| work.products() == 0).count();
                 out.finish_rows(count, 0);
                 count
+            } else if filter.mask.is_some() || filter.upper_triangle && is_worth_clipping {
+                let entries = self.accumulate_piece(next, row.span, out.sink())?;
+                out.finish_rows(1, entries);
+                1
             } else if let (count @ 1.., products) = self.gather_batch(work) {
-                (row.terms.end, row.products) = (a.offsets[next + count] as usize, products);
+                (row.terms.end, row.products) =
+                    (operands.a.offsets[next + count] as usize, products);
                 self.accumulate_batch(&row, count, &mut out)?;
                 count
             } else {
@@ -188,12 +226,8 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             let rows = first + done..first + done + count;
             if count >= MIN_RUN && row.products <= MAX_PRODUCTS {
                 let (above, sink) = out.last_and_sink(entries);
-                self.repeater.accumulate(
-                    self.job.pool,
-                    row.operands,
-                    &Run { rows, shift, above },
-                    sink,
-                )?;
+                self.repeater.reserve(self.job.pool)?;
+                self.repeater.accumulate(row.operands, &Run { rows, shift, above }, sink);
                 out.finish_rows(count, entries);
                 row.shift_span(shift * count as u32);
             } else {
@@ -270,7 +304,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                 row.products
             }
             Accumulator::Dense => {
-                self.dense.reserve(pool, row.span.len(), self.chooser.window)?;
+                self.dense.reserve(pool, row.span.len(), plan.window)?;
                 self.dense.accumulate(row, sink)
             }
             Accumulator::Esc => {

@@ -1,0 +1,95 @@
+//! A task is a run of whole rows, or a column range of one giant row. Either way its entries fit a
+//! buffer of fixed size, which is what bounds the scratch.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::operands::Structure;
+use super::plan::{Chunk, Plan, TASK_COSTS};
+
+/// A giant row is cut for balance only while its pieces keep this many products for each term.
+const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
+
+/// What a worker computes in one go.
+#[derive(Clone)]
+pub(super) struct Task {
+    /// The rows that it finishes. A piece of a row other than the last has `row..row`.
+    pub rows: Range<usize>,
+    /// The columns of row `rows.start`, if the task is a piece of it.
+    pub piece: Option<Range<u32>>,
+}
+
+impl<'a> Plan<'a> {
+    /// The tasks, in the order of their entries. Giant rows are cut as they come up, unless they must
+    /// stay `whole`; then their worker goes through the pieces.
+    pub fn tasks(&self, whole: bool) -> impl Iterator<Item = Task> + Send {
+        self.chunks.iter().flat_map(move |chunk| {
+            let row = chunk.rows.start;
+            let mut pieces = if whole { None } else { self.pieces(chunk, self.workers) };
+            let uncut = pieces.is_none().then(|| Task { rows: chunk.rows.clone(), piece: None });
+            uncut.into_iter().chain(std::iter::from_fn(move || {
+                let pieces = pieces.as_mut()?;
+                let piece = Some(pieces.next()?);
+                Some(Task { rows: row..row + usize::from(pieces.rest.is_empty()), piece })
+            }))
+        })
+    }
+
+    /// Cuts a row whose entries overflow a task, or whose products would leave some of `workers` idle.
+    pub fn pieces(&self, chunk: &Chunk, workers: usize) -> Option<Pieces<'a>> {
+        if chunk.rows.len() != 1 || chunk.max_entries == 0 {
+            return None;
+        }
+        let terms = self.a.row(chunk.rows.start);
+        let fair_share = (self.products / (4 * workers)).max(TASK_COSTS.end);
+        let most_pieces = chunk.products / (MIN_PRODUCTS_PER_CUT_TERM * terms.len());
+        let for_balance = if workers > 1 { chunk.products / fair_share } else { 0 };
+        let count = for_balance.min(most_pieces).max(1);
+        (count > 1 || chunk.max_entries > self.task_entries).then(|| {
+            let (matrix, rows) = match self.mask {
+                None => (self.b, Cow::from(terms)),
+                Some(mask) => (mask, vec![chunk.rows.start as u32].into()),
+            };
+            let rest = matrix.span(&rows);
+            let widest = rest.len().div_ceil(count);
+            Pieces { matrix, rows, rest, width: widest, widest, limit: self.task_entries }
+        })
+    }
+}
+
+/// The column ranges of a giant row, each with at most `limit` entries.
+pub(super) struct Pieces<'a> {
+    /// The entries lie in these rows of this matrix: the row's terms in B, or its own mask.
+    matrix: Structure<'a>,
+    rows: Cow<'a, [u32]>,
+    rest: Range<u32>,
+    /// The width to try next. It follows the row's density.
+    width: usize,
+    widest: usize,
+    limit: usize,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Range<u32>;
+
+    fn next(&mut self) -> Option<Range<u32>> {
+        if self.rest.is_empty() {
+            return None;
+        }
+        let piece = loop {
+            let piece = self.rest.start..self.rest.start + self.width.min(self.rest.len()) as u32;
+            if self.widest <= self.limit {
+                break piece;
+            }
+            let (products, span) = self.matrix.measure(&self.rows, &piece);
+            let three_quarters_full = piece.len() as f64 * 0.75 * self.limit as f64;
+            let fitting = (three_quarters_full / products.max(1) as f64) as usize;
+            self.width = fitting.clamp(self.limit, self.widest);
+            if products.min(span.len()) <= self.limit {
+                break piece;
+            }
+        };
+        self.rest.start = piece.end;
+        Some(piece)
+    }
+}
