@@ -1,20 +1,32 @@
-use std::borrow::Borrow;
+use std::borrow::{Borrow, BorrowMut};
 use std::fmt;
+use std::sync::Arc;
 
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers};
+use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, SpgemmOps};
 use sparsefuse_core::{Device, Element, Error, Result};
 
 use crate::CsrMatrix;
 use crate::csr_matrix::{check_pattern, check_shape};
+use crate::pattern::{Identity, Pattern, PatternView, copy_of};
 
 /// A CSR matrix that owns its device memory.
 pub struct Csr<T: Element, D: Device> {
     pub(crate) device: D,
-    pub(crate) shape: [usize; 2],
-    pub(crate) buffers: CsrBuffers<T, D>,
+    pub(crate) pattern: Arc<Pattern<D>>,
+    pub(crate) values: D::Buffer<T>,
 }
 
 impl<T: Element, D: Device> Csr<T, D> {
+    pub(crate) fn new(device: &D, shape: [usize; 2], buffers: CsrBuffers<T, D>) -> Self {
+        let CsrBuffers { nnz, offsets, columns, values } = buffers;
+        Self { device: device.clone(), pattern: Pattern::new(shape, nnz, offsets, columns), values }
+    }
+
+    /// A matrix of unspecified values.
+    pub(crate) fn allocate(device: &D, pattern: Arc<Pattern<D>>) -> Result<Self> {
+        Ok(Self { device: device.clone(), values: device.allocate(pattern.nnz)?, pattern })
+    }
+
     pub(crate) fn upload(device: &D, matrix: &CsrMatrix<T>) -> Result<Self> {
         let buffers = CsrBuffers {
             nnz: matrix.nnz(),
@@ -22,71 +34,86 @@ impl<T: Element, D: Device> Csr<T, D> {
             columns: device.buffer_from(matrix.columns())?,
             values: device.buffer_from(matrix.values())?,
         };
-        Ok(Self { device: device.clone(), shape: matrix.shape(), buffers })
+        Ok(Self::new(device, matrix.shape(), buffers))
+    }
+
+    /// The device that holds the matrix.
+    pub fn device(&self) -> &D {
+        &self.device
     }
 
     /// Rows and columns.
     pub fn shape(&self) -> [usize; 2] {
-        self.shape
+        self.pattern.shape
     }
 
     /// The number of stored entries.
     pub fn nnz(&self) -> usize {
-        self.buffers.nnz
+        self.pattern.nnz
     }
 
     /// The device memory that starts with the `rows + 1` offsets.
     pub fn offsets(&self) -> &D::Memory<u64> {
-        self.buffers.offsets.borrow()
+        self.pattern.arrays().offsets
     }
 
     /// The device memory that starts with the [`nnz`](Self::nnz) columns.
     pub fn columns(&self) -> &D::Memory<u32> {
-        self.buffers.columns.borrow()
+        self.pattern.arrays().columns
     }
 
     /// The device memory that starts with the [`nnz`](Self::nnz) values.
     pub fn values(&self) -> &D::Memory<T> {
-        self.buffers.values.borrow()
+        self.values.borrow()
+    }
+
+    /// Replaces the values with one from the host for each entry, in the order of
+    /// [`CsrMatrix::values`]. Plans go on accepting the matrix.
+    pub fn set_values(&mut self, values: &[T]) -> Result<()> {
+        if values.len() != self.nnz() {
+            return Err(wrong_values(values.len(), self.nnz()));
+        }
+        self.device.write(self.values.borrow_mut(), 0, values)
     }
 
     /// The matrix as an operand. `&matrix` converts to the same.
     pub fn view(&self) -> CsrView<'_, T, D> {
-        CsrView(CsrArrays {
-            shape: self.shape,
-            nnz: self.nnz(),
-            offsets: self.offsets(),
-            columns: self.columns(),
-            values: self.values(),
-        })
+        CsrView { pattern: self.pattern.view(), values: self.values() }
+    }
+
+    /// The transpose as an operand, with no copy.
+    pub fn t(&self) -> CsrView<'_, T, D> {
+        self.view().t()
     }
 
     /// Waits for the device and copies the matrix to the host.
     pub fn to_host(&self) -> Result<CsrMatrix<T>> {
         Ok(CsrMatrix {
-            shape: self.shape,
-            offsets: self.device.download(self.offsets(), self.shape[0] + 1)?,
+            shape: self.shape(),
+            offsets: self.device.download(self.offsets(), self.shape()[0] + 1)?,
             columns: self.device.download(self.columns(), self.nnz())?,
             values: self.device.download(self.values(), self.nnz())?,
         })
     }
 }
 
+fn wrong_values(found: usize, nnz: usize) -> Error {
+    let expected = format_args!("{nnz}, one for each entry");
+    Error::invalid("values", format_args!("{found} elements"), expected)
+}
+
 impl<T: Element, D: Device> fmt::Debug for Csr<T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Csr<{}>{:?} with {} entries on {}",
-            T::DTYPE,
-            self.shape,
-            self.nnz(),
-            self.device.name()
-        )
+        let (shape, nnz, device) = (self.shape(), self.nnz(), self.device.name());
+        write!(f, "Csr<{}>{shape:?} with {nnz} entries on {device}", T::DTYPE)
     }
 }
 
-/// A CSR operand: borrowed device arrays that have been checked.
-pub struct CsrView<'a, T: Element, D: Device>(pub(crate) CsrArrays<'a, T, D>);
+/// A CSR operand: borrowed device arrays that have been checked, or their transpose.
+pub struct CsrView<'a, T: Element, D: Device> {
+    pub(crate) pattern: PatternView<'a, D>,
+    pub(crate) values: &'a D::Memory<T>,
+}
 
 impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
     pub(crate) fn new(
@@ -108,24 +135,61 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
                 expected,
             ));
         }
-        if D::capacity(values) < nnz {
-            return Err(Error::invalid(
-                "values",
-                format_args!("{} elements", D::capacity(values)),
-                nnz,
-            ));
-        }
-        Ok(Self(CsrArrays { shape, nnz, offsets, columns, values }))
+        let stored = CsrPattern { shape, nnz, offsets, columns };
+        let pattern =
+            PatternView { stored, transposed: false, identity: Identity::new(), owner: None };
+        Self { pattern, values }.with_values(values)
     }
 
     /// Rows and columns.
     pub fn shape(&self) -> [usize; 2] {
-        self.0.shape
+        self.pattern.shape()
     }
 
     /// The number of stored entries.
     pub fn nnz(&self) -> usize {
-        self.0.nnz
+        self.pattern.stored.nnz
+    }
+
+    /// The transpose, with no copy. A product that takes it transposes the arrays on the device.
+    pub fn t(mut self) -> Self {
+        self.pattern.transposed ^= true;
+        self
+    }
+
+    /// The same pattern with values from other device memory, in the order in which the entries
+    /// are stored. Nothing is copied or read back, and plans go on accepting the matrix.
+    pub fn with_values(self, values: &'a D::Memory<T>) -> Result<Self> {
+        if D::capacity(values) < self.nnz() {
+            return Err(wrong_values(D::capacity(values), self.nnz()));
+        }
+        Ok(Self { values, ..self })
+    }
+
+    /// The arrays, whether or not the view transposes them.
+    pub(crate) fn stored(&self) -> CsrArrays<'a, T, D> {
+        let CsrPattern { shape, nnz, offsets, columns } = self.pattern.stored;
+        CsrArrays { shape, nnz, offsets, columns, values: self.values }
+    }
+
+    /// The matrix that the view shows, with values of its own.
+    pub(crate) fn to_csr(self, device: &D) -> Result<Csr<T, D>>
+    where
+        D: SpgemmOps,
+    {
+        if !self.pattern.transposed {
+            let values = copy_of(device, self.values, 0..self.nnz())?;
+            return Ok(Csr { device: device.clone(), pattern: self.pattern.keep(device)?, values });
+        }
+        let (pattern, sources) = Pattern::transpose(device, self.pattern.stored)?;
+        let mut matrix = Csr::<T, D>::allocate(device, pattern)?;
+        device.gather::<T>(
+            self.values,
+            sources.borrow(),
+            matrix.values.borrow_mut(),
+            self.nnz(),
+        )?;
+        Ok(matrix)
     }
 }
 

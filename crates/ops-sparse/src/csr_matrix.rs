@@ -72,62 +72,31 @@ impl<T: Element> CsrMatrix<T> {
     /// The transpose, by a counting sort.
     pub fn transpose(&self) -> Result<Self> {
         let [rows, width] = self.shape;
-        // Counts sit two places up, so that filling leaves each row's start in its own slot.
-        let mut offsets = try_filled(0u64, width + 2)?;
-        self.columns.iter().for_each(|&column| offsets[column as usize + 2] += 1);
-        (2..offsets.len()).for_each(|slot| offsets[slot] += offsets[slot - 1]);
-        let (mut columns, mut values) =
-            (try_filled(0, self.nnz())?, try_filled(T::default(), self.nnz())?);
-        for row in 0..rows {
-            for entry in self.offsets[row] as usize..self.offsets[row + 1] as usize {
-                let next = &mut offsets[self.columns[entry] as usize + 1];
-                (columns[*next as usize], values[*next as usize]) =
-                    (row as u32, self.values[entry]);
-                *next += 1;
-            }
-        }
-        offsets.pop();
-        Ok(Self { shape: [width, rows], offsets, columns, values })
+        let spans = self.offsets.array_windows().zip(0..u32::MAX);
+        let sources = spans.flat_map(|(&[start, end], row)| (start..end).map(move |_| row));
+        Self::grouped([width, rows], &self.columns, sources, &self.values)
     }
 
-    fn sort_and_sum(&mut self, first_row: usize) -> Result<()> {
-        // Each entry's column above its place, so that an unstable sort keeps repeats in order.
-        let (mut keys, mut values) = (Vec::<u128>::new(), Vec::<T>::new());
-        let mut start = self.offsets[first_row] as usize;
-        let mut kept = start;
-        for offset in &mut self.offsets[first_row + 1..] {
-            let row = start..*offset as usize;
-            start = row.end;
-            if self.columns[row.clone()].is_sorted_by(|left, right| left < right) {
-                if kept < row.start {
-                    self.columns.copy_within(row.clone(), kept);
-                    self.values.copy_within(row.clone(), kept);
-                }
-                kept += row.len();
-            } else {
-                keys.clear();
-                values.clear();
-                let reserved = keys.try_reserve(row.len()).and(values.try_reserve(row.len()));
-                reserved.map_err(|_| Error::out_of_memory::<(u128, T)>(row.len()))?;
-                values.extend_from_slice(&self.values[row.clone()]);
-                let columns = self.columns[row].iter().zip(0..);
-                keys.extend(columns.map(|(&column, place)| u128::from(column) << 64 | place));
-                keys.sort_unstable();
-                let value = |&key: &u128| values[key as usize];
-                for run in keys.chunk_by(|left, right| left >> 64 == right >> 64) {
-                    self.columns[kept] = (run[0] >> 64) as u32;
-                    self.values[kept] = match run {
-                        [only] => value(only),
-                        _ => T::from_f64(run.iter().map(|key| value(key).to_f64()).sum()),
-                    };
-                    kept += 1;
-                }
-            }
-            *offset = kept as u64;
-        }
-        self.columns.truncate(kept);
-        self.values.truncate(kept);
-        Ok(())
+    /// Groups entries by their `rows`, which are in range, and keeps their order within each.
+    pub(crate) fn grouped(
+        shape: [usize; 2],
+        rows: &[u32],
+        given_columns: impl Iterator<Item = u32>,
+        given_values: &[T],
+    ) -> Result<Self> {
+        // Counts sit two places up, so that filling leaves each row's start in its own slot.
+        let mut offsets = try_filled(0u64, shape[0] + 2)?;
+        rows.iter().for_each(|&row| offsets[row as usize + 2] += 1);
+        (2..offsets.len()).for_each(|slot| offsets[slot] += offsets[slot - 1]);
+        let (mut columns, mut values) =
+            (try_filled(0, rows.len())?, try_filled(T::default(), rows.len())?);
+        given_columns.enumerate().for_each(|(entry, column)| {
+            let next = &mut offsets[rows[entry] as usize + 1];
+            (columns[*next as usize], values[*next as usize]) = (column, given_values[entry]);
+            *next += 1;
+        });
+        offsets.pop();
+        Ok(Self { shape, offsets, columns, values })
     }
 }
 

@@ -3,7 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod csr;
+mod csr_import;
 mod csr_matrix;
+mod csr_sort;
+mod pattern;
 mod prune24;
 pub mod reference;
 pub mod schedule;
@@ -16,11 +19,12 @@ pub use csr_matrix::CsrMatrix;
 pub use prune24::Prune24;
 pub use sparse24::{Sparse24, Sparse24Ext};
 pub use sparse24_matrix::Sparse24Matrix;
-pub use spgemm::{Spgemm, SpgemmExt};
+pub use spgemm::{RowBlock, RowBlocks, Spgemm, SpgemmExt, SpgemmPlan};
 
 /// The names that 2:4 weights and CSR products need.
 pub mod prelude {
     pub use crate::{
-        Csr, CsrMatrix, CsrView, Prune24, Sparse24, Sparse24Ext, Sparse24Matrix, Spgemm, SpgemmExt,
+        Csr, CsrMatrix, CsrView, Prune24, RowBlock, RowBlocks, Sparse24, Sparse24Ext,
+        Sparse24Matrix, Spgemm, SpgemmExt, SpgemmPlan,
     };
 }
