@@ -49,11 +49,13 @@ impl<T: Element, D: Device> Tensor<T, D> {
     }
 
     /// The whole tensor as an operand. `&tensor` converts to the same.
+    #[inline]
     pub fn view(&self) -> View<'_, T, D> {
         View { memory: self.buffer.borrow(), layout: self.backed_layout() }
     }
 
     /// The whole tensor as an output. `&mut tensor` converts to the same.
+    #[inline]
     pub fn view_mut(&mut self) -> ViewMut<'_, T, D> {
         ViewMut { layout: self.backed_layout(), memory: self.buffer.borrow_mut() }
     }
@@ -64,6 +66,7 @@ impl<T: Element, D: Device> Tensor<T, D> {
     }
 
     /// A view with the last two dimensions swapped.
+    #[inline]
     pub fn t(&self) -> View<'_, T, D> {
         self.view().t()
     }

@@ -32,6 +32,7 @@ impl<'a, T: Element, D: Device> View<'a, T, D> {
 
     /// The last two dimensions swapped.
     #[must_use]
+    #[inline]
     pub fn t(self) -> Self {
         Self { layout: self.layout.t(), ..self }
     }
@@ -52,12 +53,14 @@ impl<T: Element, D: Device> fmt::Debug for View<'_, T, D> {
 }
 
 impl<'a, T: Element, D: Device> From<&'a Tensor<T, D>> for View<'a, T, D> {
+    #[inline]
     fn from(tensor: &'a Tensor<T, D>) -> Self {
         tensor.view()
     }
 }
 
 impl<'a, T: Element, D: Device> From<&View<'a, T, D>> for View<'a, T, D> {
+    #[inline]
     fn from(view: &Self) -> Self {
         *view
     }
@@ -88,6 +91,7 @@ impl<'a, T: Element, D: Device> ViewMut<'a, T, D> {
 
     /// The last two dimensions swapped.
     #[must_use]
+    #[inline]
     pub fn t(self) -> Self {
         Self { layout: self.layout.t(), memory: self.memory }
     }
@@ -100,12 +104,14 @@ impl<T: Element, D: Device> fmt::Debug for ViewMut<'_, T, D> {
 }
 
 impl<'a, T: Element, D: Device> From<&'a mut Tensor<T, D>> for ViewMut<'a, T, D> {
+    #[inline]
     fn from(tensor: &'a mut Tensor<T, D>) -> Self {
         tensor.view_mut()
     }
 }
 
 impl<'a, T: Element, D: Device> From<&'a mut ViewMut<'_, T, D>> for ViewMut<'a, T, D> {
+    #[inline]
     fn from(view: &'a mut ViewMut<'_, T, D>) -> Self {
         Self { memory: view.memory, layout: view.layout }
     }
@@ -130,18 +136,21 @@ impl<T: Element, D: GemmOps> Clone for Weights<'_, T, D> {
 impl<T: Element, D: GemmOps> Copy for Weights<'_, T, D> {}
 
 impl<'a, T: Element, D: GemmOps> From<View<'a, T, D>> for Weights<'a, T, D> {
+    #[inline]
     fn from(view: View<'a, T, D>) -> Self {
         Self::Dense(view)
     }
 }
 
 impl<'a, T: Element, D: GemmOps> From<&View<'a, T, D>> for Weights<'a, T, D> {
+    #[inline]
     fn from(view: &View<'a, T, D>) -> Self {
         Self::Dense(*view)
     }
 }
 
 impl<'a, T: Element, D: GemmOps> From<&'a Tensor<T, D>> for Weights<'a, T, D> {
+    #[inline]
     fn from(tensor: &'a Tensor<T, D>) -> Self {
         Self::Dense(tensor.view())
     }

@@ -1,5 +1,7 @@
 //! Reduces operands of any rank to the one batch dimension that backends see.
 
+use std::array::from_fn;
+
 use sparsefuse_core::ops::Placement;
 use sparsefuse_core::{Error, Layout, MAX_RANK, Result, Shape};
 
@@ -63,6 +65,7 @@ pub(crate) fn last_two(layout: &Layout) -> ([usize; 2], [usize; 2]) {
 }
 
 /// The shape of `a · b`.
+#[inline(always)]
 pub(crate) fn product_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
     let invalid = |operand, shape: &[usize], expected: &dyn std::fmt::Display| {
         Error::invalid(operand, format_args!("shape {shape:?}"), expected)
@@ -73,6 +76,9 @@ pub(crate) fn product_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
         return Err(invalid("b", b, &format_args!("[.., {k}, N], since a has shape {a:?}")));
     }
     let rank = a.len().max(b.len());
+    if rank == 2 {
+        return Shape::new(&[m, n]);
+    }
     let mut extents = [0; MAX_RANK];
     (extents[rank - 2], extents[rank - 1]) = (m, n);
     for depth in 2..rank {
@@ -122,10 +128,11 @@ pub(crate) struct Launches {
 
 impl Launches {
     /// `layouts` is indexed by [`A`] to [`OUT`], with `None` for absent operands and packed weights.
+    #[inline(always)]
     pub(crate) fn new(out: &[usize], k: usize, layouts: [Option<&Layout>; 6]) -> Self {
         let axis = |depth| Axis {
             extent: extent_at(out, depth),
-            strides: layouts.map(|layout| stride_at(layout, depth)),
+            strides: from_fn(|operand| stride_at(layouts[operand], depth)),
         };
         let (mut rows, mut columns) = (axis(1), axis(0));
         let [weight_row_stride, _] = [B, GATING].map(|weights| {
@@ -133,10 +140,28 @@ impl Launches {
             std::mem::replace(&mut columns.strides[weights], along_k)
         });
 
-        let (mut batches, mut count) = ([Axis::UNIT; MAX_RANK - 2], 0usize);
-        for outer in (2..out.len()).map(axis).filter(|axis| axis.extent > 1) {
-            if let Some(merged) = rows.merged_with(&outer).filter(Axis::shares_weights) {
-                rows = merged;
+        let mut launches = Self {
+            rows,
+            batches: [Axis::UNIT; MAX_RANK - 2],
+            n: columns.extent,
+            k,
+            offsets: from_fn(|operand| layouts[operand].map_or(0, Layout::offset)),
+            column_strides: columns.strides,
+            weight_row_stride,
+        };
+        if out.len() > 2 {
+            launches.add_batches((2..out.len()).map(axis));
+        }
+        launches
+    }
+
+    /// Takes the batch dimensions, innermost first.
+    #[inline]
+    fn add_batches(&mut self, axes: impl Iterator<Item = Axis>) {
+        let (batches, mut count) = (&mut self.batches, 0usize);
+        for outer in axes.filter(|axis| axis.extent > 1) {
+            if let Some(merged) = self.rows.merged_with(&outer).filter(Axis::shares_weights) {
+                self.rows = merged;
             } else if let Some(merged) =
                 count.checked_sub(1).and_then(|last| batches[last].merged_with(&outer))
             {
@@ -147,17 +172,6 @@ impl Launches {
             }
         }
         batches[..count].sort_unstable_by_key(|axis| std::cmp::Reverse(axis.extent));
-
-        let offsets = layouts.map(|layout| layout.map_or(0, Layout::offset));
-        Self {
-            rows,
-            batches,
-            n: columns.extent,
-            k,
-            offsets,
-            column_strides: columns.strides,
-            weight_row_stride,
-        }
     }
 
     #[inline]

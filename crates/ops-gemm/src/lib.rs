@@ -21,6 +21,7 @@ pub trait MatmulExt: GemmOps {
     /// Starts the product of `a`, `[.., M, K]`, and `b`, `[.., K, N]`. Leading dimensions broadcast.
     ///
     /// For `[N, K]` weights, dense, prepacked or 2:4, pass `weights.t()`.
+    #[inline]
     fn matmul<'a, T: Element>(
         &'a self,
         a: impl Into<View<'a, T, Self>>,

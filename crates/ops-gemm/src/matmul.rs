@@ -11,11 +11,13 @@ pub struct Matmul<'a, T: Element, D: GemmOps, O: Element = T> {
 }
 
 impl<'a, T: Element, D: GemmOps> Matmul<'a, T, D> {
+    #[inline]
     pub(crate) fn new(device: &'a D, a: View<'a, T, D>, b: Weights<'a, T, D>) -> Self {
         Self { terms: Terms::new(device, a, b), output: |out| GemmOutput::Same(out) }
     }
 
     /// Keeps the result of f16 or bf16 operands in f32. Other operands give an error when run.
+    #[inline]
     pub fn f32_output(self) -> Matmul<'a, T, D, f32> {
         Matmul { terms: Terms { widened: true, ..self.terms }, output: |out| GemmOutput::F32(out) }
     }
@@ -23,30 +25,35 @@ impl<'a, T: Element, D: GemmOps> Matmul<'a, T, D> {
 
 impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     /// Scales `A·B`. The default is 1.
+    #[inline]
     pub fn alpha(mut self, alpha: f64) -> Self {
         self.terms.alpha = alpha;
         self
     }
 
     /// Scales C. The default is 1; at 0, C is not read.
+    #[inline]
     pub fn beta(mut self, beta: f64) -> Self {
         self.terms.beta = Some(beta);
         self
     }
 
     /// Adds `beta·c` before the activation. `c` broadcasts to the output.
+    #[inline]
     pub fn c(mut self, c: impl Into<View<'a, T, D>>) -> Self {
         self.terms.c = Some(c.into());
         self
     }
 
     /// Adds `bias`, `[N]`, to every row before the activation.
+    #[inline]
     pub fn bias(mut self, bias: impl Into<View<'a, T, D>>) -> Self {
         self.terms.bias = Some(bias.into());
         self
     }
 
     /// Applies `activation` to each element.
+    #[inline]
     pub fn activation(mut self, activation: Activation) -> Self {
         self.terms.activation = activation;
         self
@@ -55,18 +62,21 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     /// Multiplies the activation's result by `alpha·A·b2`, as SwiGLU and GeGLU do.
     ///
     /// `b2` has the kind (dense, prepacked or 2:4), shape and order of B. The gated form takes no C.
+    #[inline]
     pub fn gated(mut self, b2: impl Into<Weights<'a, T, D>>) -> Self {
         self.terms.b2 = Some(b2.into());
         self
     }
 
     /// Adds `bias`, `[N]`, to every row of the [`gated`](Self::gated) factor.
+    #[inline]
     pub fn gated_bias(mut self, bias: impl Into<View<'a, T, D>>) -> Self {
         self.terms.bias2 = Some(bias.into());
         self
     }
 
     /// Adds `residual` after the activation. It broadcasts to the output.
+    #[inline]
     pub fn residual(mut self, residual: impl Into<View<'a, T, D>>) -> Self {
         self.terms.residual = Some(residual.into());
         self
@@ -81,6 +91,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
 
     /// Forces one of the device's [`kernels`](crate::MatmulExt::matmul_kernels). If it cannot run
     /// this product, running gives [`Error::Unsupported`](sparsefuse_core::Error::Unsupported).
+    #[inline]
     pub fn kernel(mut self, name: &'a str) -> Self {
         self.terms.kernel = Some(name);
         self
@@ -101,6 +112,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     }
 
     /// Queues the product into `out`, whose contents are not read.
+    #[inline]
     pub fn run_into<'o>(&self, out: impl Into<ViewMut<'o, O, D>>) -> Result<()> {
         self.launch(out.into(), Earlier::Nothing)
     }
@@ -126,6 +138,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
         Ok(kernel)
     }
 
+    #[inline]
     fn launch(&self, out: ViewMut<'_, O, D>, earlier: Earlier) -> Result<()> {
         let shape = self.terms.check(earlier)?;
         self.terms

@@ -38,6 +38,7 @@ pub(crate) enum Earlier {
 }
 
 impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
+    #[inline]
     pub(crate) fn new(device: &'a D, a: View<'a, T, D>, b: Weights<'a, T, D>) -> Self {
         Self {
             device,
@@ -61,7 +62,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
     pub(crate) fn check(&self, earlier: Earlier) -> Result<Shape> {
         let a = self.a.layout().shape();
         let transposed = |[n, k]: [usize; 2]| [k, n];
-        let shape = match self.b {
+        let shape = match &self.b {
             Weights::Dense(b) => product_shape(a, b.layout().shape()),
             Weights::Prepacked(b) => product_shape(a, &transposed(b.shape())),
             Weights::Sparse24(b) => product_shape(a, &transposed(b.shape())),
@@ -151,7 +152,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
         earlier: Earlier,
         mut visit: impl FnMut(Gemm<'_, T, D>) -> Result<()>,
     ) -> Result<()> {
-        if **out.layout().shape() != **shape {
+        if !out.layout().shape().iter().eq(shape.iter()) {
             return Err(Error::invalid(
                 "out",
                 format_args!("shape {:?}", out.shape()),
