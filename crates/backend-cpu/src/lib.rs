@@ -1,5 +1,10 @@
 //! The CPU backend of sparsefuse: SIMD kernels chosen at run time, on the caller's rayon pool.
 
+#![allow(
+    clippy::needless_range_loop,
+    reason = "index loops over registers unroll with no closure to inline"
+)]
+
 mod buffer;
 mod device;
 mod gemm;

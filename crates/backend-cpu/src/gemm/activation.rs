@@ -18,6 +18,19 @@ struct Precision {
     /// A minimax fit, up to `tail_limit`, to the eighth root of that tail, erfc(t/√2)/2. The root
     /// is flat enough for one short polynomial, so GELU needs neither eˣ nor a division.
     tail_root: &'static [f64],
+    /// Its higher terms, if it is long: `tail_root` continues Horner's rule from their value.
+    tail_root_head: Option<Adapted>,
+}
+
+/// A polynomial in Eve's adapted form (Knuth, TAOCP 4.6.4), which trades half of the multiplications
+/// for additions. Many processors add on ports that a matrix product leaves idle.
+struct Adapted {
+    /// The variable is y = x + `shift`.
+    shift: f64,
+    /// The sum starts as `line[0]`·y + `line[1]`.
+    line: [f64; 2],
+    /// Each `[a, b]` turns it into sum·(y² + a) + b.
+    stages: &'static [[f64; 2]],
 }
 
 /// 1/12! to 1/2!.
@@ -46,6 +59,7 @@ const SINGLE: Precision = Precision {
         -0.0914602,
         0.9170041,
     ],
+    tail_root_head: None,
 };
 
 const DOUBLE: Precision = Precision {
@@ -54,22 +68,6 @@ const DOUBLE: Precision = Precision {
     exp_series: &INVERSE_FACTORIALS,
     tail_limit: 8.25,
     tail_root: &[
-        6.623807506700545e-18,
-        -4.2209632861270587e-16,
-        1.2538085900864208e-14,
-        -2.3055045230901134e-13,
-        2.9363697646371954e-12,
-        -2.741004968860335e-11,
-        1.9277694471783225e-10,
-        -1.0249839230346126e-09,
-        3.982006590084831e-09,
-        -9.797513826770445e-09,
-        3.8370136312820865e-09,
-        8.57656889543188e-08,
-        -4.148160471837634e-07,
-        8.216259395255642e-07,
-        5.261420587857932e-06,
-        -5.635779233968196e-05,
         2.8135417395300476e-05,
         0.0015117357688212434,
         -0.0006776165247959856,
@@ -77,6 +75,19 @@ const DOUBLE: Precision = Precision {
         -0.09145792103336049,
         0.9170040432046713,
     ],
+    tail_root_head: Some(Adapted {
+        shift: 1.5,
+        line: [6.623807506700545e-18, -5.711319975134681e-16],
+        stages: &[
+            [2989.7284637954385, 1.408668975112807e-12],
+            [312.117751137168, 5.2112535719182326e-11],
+            [99.22843658940933, 1.7650504061169724e-09],
+            [42.19558263896164, 3.573793945623968e-08],
+            [21.910710271784318, 4.0343510976788625e-07],
+            [2.2388073603112577, 3.885738403114309e-06],
+            [-0.08117017578144613, -6.0670142739944566e-05],
+        ],
+    }),
 };
 
 /// ln 2 as a part whose multiples are exact in `f32`, and the rest.
@@ -116,10 +127,13 @@ impl<V: Vector, const N: usize> Lanes<V, N> {
     #[inline(always)]
     fn gelu(self) -> Self {
         let (size, positive) = (self.abs(), self.at_least(self.constant(0.0)));
-        let root = size.polynomial(Self::PRECISION.tail_root);
-        let square = root * root;
-        let fourth = square * square;
-        let near = (self.constant(-0.0) - size).mul_add(fourth * fourth, positive);
+        let root = match Self::PRECISION.tail_root_head {
+            Some(head) => size.horner(size.adapted(&head), Self::PRECISION.tail_root),
+            None => size.polynomial(Self::PRECISION.tail_root),
+        };
+        let square = (root * root).in_order();
+        let fourth = (square * square).in_order();
+        let near = (self.constant(-0.0) - size).mul_add((fourth * fourth).in_order(), positive);
         (size - self.constant(Self::PRECISION.tail_limit)).by_sign(near, positive)
     }
 
@@ -139,9 +153,25 @@ impl<V: Vector, const N: usize> Lanes<V, N> {
 
     #[inline(always)]
     fn polynomial(self, coefficients: &[f64]) -> Self {
-        let mut sum = self.constant(coefficients[0]);
-        for &coefficient in &coefficients[1..] {
-            sum = sum.mul_add(self, self.constant(coefficient));
+        self.horner(self.constant(coefficients[0]), &coefficients[1..])
+    }
+
+    #[inline(always)]
+    fn adapted(self, polynomial: &Adapted) -> Self {
+        let y = self + self.constant(polynomial.shift);
+        let square = (y * y).in_order();
+        let mut sum =
+            y.mul_add(self.constant(polynomial.line[0]), self.constant(polynomial.line[1]));
+        for &[a, b] in polynomial.stages {
+            sum = sum.mul_add(square + self.constant(a), self.constant(b)).in_order();
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn horner(self, mut sum: Self, coefficients: &[f64]) -> Self {
+        for &coefficient in coefficients {
+            sum = sum.mul_add(self, self.constant(coefficient)).in_order();
         }
         sum
     }

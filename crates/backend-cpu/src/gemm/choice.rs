@@ -6,6 +6,7 @@ use super::Order;
 use super::kernel_set::{KernelSet, Method};
 use super::kernels::DOT_COLUMNS;
 use super::problem::{Problem, Source};
+use crate::simd::favours_16_bits;
 
 /// Moving one vector through a transposition.
 const TRANSPOSE: f32 = 5.0;
@@ -67,7 +68,10 @@ fn fastest(set: &KernelSet, problem: &Problem) -> Option<Method> {
     }
     if runs(Method::Dot) {
         // Dot products pay to fold each sum across its lanes, where outer products pay to pack.
-        let dot = padded(problem.n, DOT_COLUMNS) * m * (1.1 + TRANSPOSE * lanes / k.min(1024.0));
+        let converts = set.converts() && !favours_16_bits();
+        let dot = padded(problem.n, DOT_COLUMNS)
+            * m
+            * (if converts { 1.5 } else { 1.1 } + TRANSPOSE * lanes / k.min(1024.0));
         if dot < padded(problem.n, width) * (m + PACK) {
             return Some(Method::Dot);
         }

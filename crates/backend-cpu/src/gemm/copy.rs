@@ -5,7 +5,10 @@
 
 use std::marker::PhantomData;
 
-use crate::simd::{Format, Grid, LINE, MAX_LANES, Routine, Vector, transpose};
+use crate::simd::{Format, Grid, LINE, MAX_LANES, Routine, Vector, opaque, prefetch, transpose};
+
+/// Rows that lie far apart are too short for the processor to prefetch by itself.
+const ROWS_AHEAD: usize = 6;
 
 /// Values in a cell.
 pub const fn cell_width<V: Vector>() -> usize {
@@ -54,6 +57,7 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
             // SAFETY: reads stop at `columns`, and writes at the end of its cell.
             unsafe {
                 while column < whole {
+                    prefetch(from.at(row + ROWS_AHEAD, 0).wrapping_add(column * From::SIZE));
                     let values = From::load(from.at(row, 0).add(column * From::SIZE), V::LANES);
                     To::store(values, Block::target::<V>(to, row, column, To::SIZE), V::LANES);
                     column += V::LANES;
@@ -75,21 +79,23 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
         for column in (0..columns.next_multiple_of(cell_width::<V>())).step_by(V::LANES) {
             let width = columns.saturating_sub(column);
             for row in (0..rows).step_by(V::LANES) {
-                let (source, height) = (from.from(row, column), V::LANES.min(rows - row));
-                let target = Grid { start: Block::target::<V>(to, row, column, To::SIZE), ..to };
+                let (mut source, height) = (from.at(row, column), V::LANES.min(rows - row));
+                let mut target = Block::target::<V>(to, row, column, To::SIZE);
                 // SAFETY: reads stay within the shape, and writes within its rows' cells.
                 unsafe {
                     let mut square = [V::zero(); MAX_LANES];
                     for index in 0..V::LANES {
                         if index < width {
-                            square[index] = From::load(source.at(0, index), height);
+                            square[index] = From::load(source, height);
                         }
+                        source = opaque(source.wrapping_add(from.column));
                     }
                     transpose(&mut square);
                     for index in 0..V::LANES {
                         if index < height {
-                            To::store(square[index], target.at(index, 0), V::LANES);
+                            To::store(square[index], target, V::LANES);
                         }
+                        target = opaque(target.wrapping_add(to.row));
                     }
                 }
             }

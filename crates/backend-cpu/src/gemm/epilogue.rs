@@ -2,10 +2,11 @@
 //! rounded and stored once.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use sparsefuse_core::Activation;
 
-use crate::simd::{Format, Grid, Lanes, Native, Routine, Vector};
+use crate::simd::{Format, Grid, Lanes, Native, Routine, Vector, opaque, prefetch};
 
 /// A matrix of the call's element type, or of the sums' type if it is `wide`.
 #[derive(Clone, Copy)]
@@ -33,6 +34,8 @@ pub struct Sums {
     pub sums: Grid,
     pub gating: Option<Grid>,
     pub shape: [usize; 2],
+    /// How many rows and columns further on the next call's terms lie, if they are worth prefetching.
+    pub ahead: Option<[usize; 2]>,
     pub terms: Terms,
 }
 
@@ -51,52 +54,99 @@ impl<V: Vector, F: Format<V>> Routine for Finish<V, F> {
             [&terms.c, &terms.bias, &terms.gating_bias, &terms.residual].into_iter().flatten();
         let contiguous = all.chain([&terms.out]).all(|term| term.grid.column == Self::size(term));
         let bulk = if contiguous { columns - columns % (TOGETHER * V::LANES) } else { 0 };
-        for row in 0..rows {
-            let mut column = 0;
-            while column < bulk {
-                // SAFETY: these columns lie within the shape, and are contiguous.
-                unsafe { Self::finish::<TOGETHER>(args, [row, column], V::LANES) };
-                column += TOGETHER * V::LANES;
+        let tall = if contiguous { rows - rows % TOGETHER } else { 0 };
+        // Vectors go together along the rows, and then down the columns that are left.
+        let mut runs = Runs { rows: 0..rows, columns: 0..bulk, step: [0, V::LANES] };
+        loop {
+            // SAFETY: these parts lie within the shape, and are contiguous.
+            unsafe { Self::finish_all::<TOGETHER>(args, &runs) };
+            if runs.step[0] == 1 || bulk == columns {
+                break;
             }
-            while column < columns {
-                let count = V::LANES.min(columns - column);
-                // SAFETY: these columns lie within the shape.
-                unsafe { Self::finish::<1>(args, [row, column], count) };
-                column += V::LANES;
-            }
+            runs = Runs { rows: 0..tall, columns: bulk..columns, step: [1, 0] };
         }
+        // SAFETY: this part lies within the shape.
+        unsafe {
+            Self::finish_all::<1>(
+                args,
+                &Runs { rows: tall..rows, columns: bulk..columns, step: [1, 0] },
+            )
+        };
     }
 }
 
+/// A part of the sums, to cover with runs of vectors that lie `step` rows and columns apart.
+struct Runs {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    step: [usize; 2],
+}
+
+/// Where a run starts, how its vectors follow each other, and how many values each has.
+#[derive(Clone, Copy)]
+struct Run {
+    at: [usize; 2],
+    step: [usize; 2],
+    count: usize,
+}
+
 impl<V: Vector, F: Format<V>> Finish<V, F> {
-    /// Finishes `N` vectors of `count` values from `at`. Several must be whole and contiguous.
+    /// Runs of several vectors must fit the part exactly, in grids that are contiguous.
     #[inline(always)]
-    unsafe fn finish<const N: usize>(args: &Sums, at: [usize; 2], count: usize) {
+    unsafe fn finish_all<const N: usize>(args: &Sums, Runs { rows, columns, step }: &Runs) {
+        let mut row = rows.start;
+        while row < rows.end {
+            let mut column = columns.start;
+            while column < columns.end {
+                let run = Run {
+                    at: [row, column],
+                    step: *step,
+                    count: V::LANES.min(columns.end - column),
+                };
+                // Hidden, or the compiler would keep and advance an address for every vector of every term.
+                let args = opaque(std::ptr::from_ref(args).cast_mut().cast()).cast::<Sums>();
+                // SAFETY: that is still the same reference, and the run lies within the part.
+                unsafe { Self::finish::<N>(&*args, run) };
+                column += V::LANES.max(N * step[1]);
+            }
+            row += (N * step[0]).max(1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const N: usize>(args: &Sums, run: Run) {
         let terms = &args.terms;
         // SAFETY: the caller vouches that every grid holds these values.
         unsafe {
-            let mut x = Self::scaled::<N>(args.sums, terms.alpha, at, count);
+            let mut x = Self::scaled::<N>(args.sums, terms.alpha, run);
             if let Some(c) = &terms.c {
-                x = Self::load(c, at, count).mul_add(x.constant(terms.beta), x);
+                x = Self::load(c, run).mul_add(x.constant(terms.beta), x);
             }
             if let Some(bias) = &terms.bias {
-                x = x + Self::load(bias, at, count);
+                x = x + Self::load(bias, run);
             }
             x = x.activate(terms.activation);
             if let Some(gating) = args.gating {
-                let mut factor = Self::scaled(gating, terms.alpha, at, count);
+                let mut factor = Self::scaled(gating, terms.alpha, run);
                 if let Some(bias) = &terms.gating_bias {
-                    factor = factor + Self::load(bias, at, count);
+                    factor = factor + Self::load(bias, run);
                 }
                 x = x * factor;
             }
             if let Some(residual) = &terms.residual {
-                x = x + Self::load(residual, at, count);
+                x = x + Self::load(residual, run);
+            }
+            if let Some([rows, columns]) = args.ahead {
+                let next = Run { at: [run.at[0] + rows, run.at[1] + columns], ..run };
+                next.prefetch::<V, F, N>(terms.out.grid);
+                if let Some(addend) = terms.residual.as_ref().or(terms.c.as_ref()) {
+                    next.prefetch::<V, F, N>(addend.grid);
+                }
             }
             if Self::size(&terms.out) == F::SIZE {
-                Run::new::<V, F, N>(terms.out.grid, at).store::<V, F, N>(x, count);
+                run.store::<V, F, N>(terms.out.grid, x);
             } else {
-                Run::new::<V, Native, N>(terms.out.grid, at).store::<V, Native, N>(x, count);
+                run.store::<V, Native, N>(terms.out.grid, x);
             }
         }
     }
@@ -107,52 +157,51 @@ impl<V: Vector, F: Format<V>> Finish<V, F> {
     }
 
     #[inline(always)]
-    unsafe fn scaled<const N: usize>(
-        sums: Grid,
-        alpha: f64,
-        at: [usize; 2],
-        count: usize,
-    ) -> Lanes<V, N> {
+    unsafe fn scaled<const N: usize>(sums: Grid, alpha: f64, run: Run) -> Lanes<V, N> {
         let sums = Grid { column: size_of::<V::Scalar>(), ..sums };
         // SAFETY: the caller vouches that the grid holds these values.
-        let x = unsafe { Run::new::<V, Native, N>(sums, at).load::<V, Native, N>(count) };
+        let x = unsafe { run.load::<V, Native, N>(sums) };
         if alpha == 1.0 { x } else { x * x.constant(alpha) }
     }
 
     #[inline(always)]
-    unsafe fn load<const N: usize>(term: &Term, at: [usize; 2], count: usize) -> Lanes<V, N> {
+    unsafe fn load<const N: usize>(term: &Term, run: Run) -> Lanes<V, N> {
         // SAFETY: the caller vouches that the grid holds these values.
         unsafe {
             if Self::size(term) == F::SIZE {
-                Run::new::<V, F, N>(term.grid, at).load::<V, F, N>(count)
+                run.load::<V, F, N>(term.grid)
             } else {
-                Run::new::<V, Native, N>(term.grid, at).load::<V, Native, N>(count)
+                run.load::<V, Native, N>(term.grid)
             }
         }
     }
 }
 
-/// `N` vectors' worth of one row. Its `unsafe` methods need memory that holds them.
-struct Run {
-    start: *mut u8,
-    stride: usize,
-}
-
 impl Run {
+    /// The run's values in `grid`: its rows are the vectors.
     #[inline(always)]
-    fn new<V: Vector, F: Format<V>, const N: usize>(grid: Grid, [row, column]: [usize; 2]) -> Self {
-        let stride = if N > 1 { F::SIZE } else { grid.column };
-        Self { start: Grid { column: stride, ..grid }.at(row, column), stride }
+    fn within<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) -> Grid {
+        let grid = if N > 1 { Grid { column: F::SIZE, ..grid } } else { grid };
+        let row = self.step[0] * grid.row + self.step[1] * grid.column;
+        Grid { row, ..grid.from(self.at[0], self.at[1]) }
     }
 
     #[inline(always)]
-    unsafe fn load<V: Vector, F: Format<V>, const N: usize>(self, count: usize) -> Lanes<V, N> {
-        // SAFETY: the caller's promises carry over.
+    fn prefetch<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) {
+        let run = self.within::<V, F, N>(grid);
+        for index in 0..N {
+            prefetch(run.at(index, 0));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) -> Lanes<V, N> {
+        let from = self.within::<V, F, N>(grid);
+        // SAFETY: the caller vouches that the grid holds the run.
         unsafe {
             let mut values = [V::zero(); N];
             for index in 0..N {
-                values[index] =
-                    F::gather(self.start.add(index * V::LANES * F::SIZE), self.stride, count);
+                values[index] = F::gather(from.at(index, 0), from.column, self.count);
             }
             Lanes(values)
         }
@@ -161,19 +210,13 @@ impl Run {
     #[inline(always)]
     unsafe fn store<V: Vector, F: Format<V>, const N: usize>(
         self,
+        grid: Grid,
         values: Lanes<V, N>,
-        count: usize,
     ) {
+        let to = self.within::<V, F, N>(grid);
         for index in 0..N {
-            // SAFETY: the caller's promises carry over.
-            unsafe {
-                F::scatter(
-                    values.0[index],
-                    self.start.add(index * V::LANES * F::SIZE),
-                    self.stride,
-                    count,
-                )
-            };
+            // SAFETY: the caller vouches that the grid holds the run.
+            unsafe { F::scatter(values.0[index], to.at(index, 0), to.column, self.count) };
         }
     }
 }

@@ -162,7 +162,7 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
         kernel_sets! {
             "avx512", enter, avx512::F32, avx512::F64,
             cache_bytes: 512 << 10,
-            outer: [(1, 4), (2, 4), (4, 4), (6, 4), (6, 3), (6, 2), (6, 1)],
+            outer: [(1, 4), (2, 4), (4, 4), (6, 4), (8, 3), (8, 2), (8, 1)],
             dot: [1, 2, 4, 6],
             permute24: [(1, 4), (2, 4), (4, 4), (4, 1)],
             gather24: [(4, 4), (4, 3), (4, 2), (8, 1)],
@@ -170,7 +170,7 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
     };
     static AVX512_BF16: KernelSet = {
         use avx512::{Bf16Pairs as Pairs, F32, enter_bf16 as enter};
-        let outer: Family = family!(enter, Outer<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (6, 4), (6, 3), (6, 2), (6, 1)]);
+        let outer: Family = family!(enter, Outer<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (6, 4), (8, 3), (8, 2), (8, 1)]);
         let [_, plain, ..] = AVX512;
         KernelSet {
             names: names!("avx512bf16"),
@@ -197,7 +197,8 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
 
     let only_if =
         |supported: bool, sets: &'static [KernelSet]| sets.iter().filter(move |_| supported);
-    let (pairs, fast) = (std::slice::from_ref(&AVX512_BF16), avx512::has_fast_bf16());
+    let (pairs, fast) =
+        (std::slice::from_ref(&AVX512_BF16), avx512::has_bf16() && simd::favours_16_bits());
     only_if(fast, pairs)
         .chain(only_if(avx512::is_supported(), &AVX512))
         .chain(only_if(avx512::has_bf16() && !fast, pairs))
@@ -229,6 +230,7 @@ const MAX_SETS: usize = 4;
 
 impl KernelSet {
     /// The sets for `dtype` that this processor runs, best first.
+    #[inline]
     pub fn supported(dtype: DType) -> impl Iterator<Item = &'static Self> {
         static SUPPORTED: LazyLock<[[Option<&KernelSet>; MAX_SETS]; 4]> = LazyLock::new(|| {
             DType::ALL.map(|dtype| {
@@ -250,8 +252,21 @@ impl KernelSet {
     }
 
     /// Values in a cell.
+    #[inline]
     pub fn cell_width(&self) -> usize {
         Chunk::new(self.dtype).rows()
+    }
+
+    /// Whether elements are widened before they are multiplied.
+    #[inline]
+    pub fn converts(&self) -> bool {
+        self.dtype.size() < self.sum_size() && self.copy_pairs.is_none()
+    }
+
+    /// Bytes in a sum.
+    #[inline]
+    pub fn sum_size(&self) -> usize {
+        Chunk::new(self.dtype).word_bytes()
     }
 
     /// Copies a block whose rows run along K into panels: of pairs if this set multiplies those,

@@ -4,6 +4,7 @@
 //! [`KernelSet`], a [`Plan`] cuts the work into tasks, and [`nest`] runs each of them.
 
 mod activation;
+mod buffers;
 mod choice;
 mod copy;
 mod epilogue;
@@ -13,6 +14,8 @@ mod nest;
 mod packed;
 mod plan;
 mod problem;
+mod small;
+mod split;
 mod tasks;
 
 pub use copy::{Block, cell_width};
@@ -28,6 +31,7 @@ use crate::simd::Grid;
 use kernel_set::Method;
 use plan::Plan;
 use problem::Problem;
+use small::Small;
 
 impl GemmOps for Cpu {
     type Prepacked<T: Element> = PackedWeights;
@@ -40,13 +44,13 @@ impl GemmOps for Cpu {
     }
 
     fn choose_gemm<T: Element>(&self, mut call: Gemm<'_, T, Self>) -> Result<String> {
-        Ok(Plan::new(&Problem::new(&mut call))?.to_string())
+        explain(&Problem::new(&mut call))
     }
 
     #[inline]
     fn launch_gemm<T: Element>(&self, mut call: Gemm<'_, T, Self>) -> Result<()> {
         // SAFETY: the call's placements lie within its memory, and it has borrowed its output.
-        unsafe { nest::multiply(self, &Problem::new(&mut call)) }
+        unsafe { multiply(self, &Problem::new(&mut call)) }
     }
 
     fn launch_prepack<T: Element>(&self, weights: Matrix<'_, T, Self>) -> Result<PackedWeights> {
@@ -54,4 +58,23 @@ impl GemmOps for Cpu {
         // SAFETY: the matrix lies within its memory.
         unsafe { PackedWeights::dense(self, KernelSet::best(T::DTYPE), dense, weights.shape) }
     }
+}
+
+fn explain(problem: &Problem) -> Result<String> {
+    Ok(match Small::new(problem) {
+        Some(small) => format!("{} small", small.set.name(Method::Outer).unwrap_or_default()),
+        None => Plan::new(problem)?.to_string(),
+    })
+}
+
+/// The problem's grids must be valid, and nothing else may use its output.
+unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
+    // SAFETY: the caller's promises carry over.
+    unsafe {
+        match Small::new(problem) {
+            Some(small) => small.multiply(),
+            None => nest::multiply(device, problem)?,
+        }
+    }
+    Ok(())
 }

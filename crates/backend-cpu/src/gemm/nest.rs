@@ -4,45 +4,53 @@
 //! readies its panels, which then stay in cache while every band of rows passes over them. Sums wait
 //! in scratch memory until the last block, and a band is finished while it is still in cache.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use sparsefuse_core::{Device, Result};
 
+use super::buffers::Buffers;
 use super::epilogue::Sums;
 use super::kernel_set::Method;
 use super::kernels::{Ahead, Tile};
-use super::plan::{Buffers, FEW_STRIPS, Plan};
+use super::plan::{Feed, Plan};
 use super::problem::{Problem, Source};
+use super::split::Split;
 use super::{Block, blocks, tasks};
 use crate::Cpu;
-use crate::simd::{Grid, LINE};
+use crate::simd::{Grid, LINE, Lines, prefetch};
 
+const SMALL_STACK_BYTES: usize = 12 << 10;
 const STACK_BYTES: usize = 64 << 10;
 /// How far a kernel that reads each weight once prefetches ahead of itself.
 const STREAM_DISTANCE: usize = 2048;
-
-#[repr(align(64))]
-struct StackScratch(MaybeUninit<[u8; STACK_BYTES]>);
+/// How much of a row is read before the processor starts to prefetch the rest by itself.
+const ROW_START_BYTES: usize = 512;
 
 /// Runs the product. Its grids must be valid, and nothing else may use its output.
 pub unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
     let plan = Plan::new(problem)?;
-    let bytes = plan.buffers(std::ptr::null_mut(), problem).1;
-    let (mut stack, mut pooled) = (StackScratch(MaybeUninit::uninit()), None);
-    let start: *mut u8 = if plan.workers * bytes <= STACK_BYTES {
-        stack.0.as_mut_ptr().cast()
-    } else {
-        pooled.insert(device.allocate(plan.workers * bytes)?).as_mut_ptr()
+    let bytes = Buffers::new(problem, &plan, std::ptr::null_mut()).bytes;
+    let Split { tasks: [down, across], workers, .. } = plan.split;
+    let run = |start: *mut u8| {
+        let scratch = Grid { start, row: bytes, column: 0 };
+        tasks::run(workers, problem.batches * down * across, &|worker, index| {
+            let task = Task::new(problem, &plan, scratch.at(worker, 0), index);
+            // SAFETY: a worker has its scratch memory to itself, and a task its block of the output.
+            unsafe { task.run() };
+        });
     };
-    let scratch = Grid { start, row: bytes, column: 0 };
-    let count = problem.batches * plan.splits[0] * plan.splits[1];
-    tasks::run(plan.workers, count, &|worker, index| {
-        let buffers = plan.buffers(scratch.at(worker, 0), problem).0;
-        // SAFETY: a worker has its buffers to itself, and a task its block of the output.
-        unsafe { Task::new(problem, &plan, buffers, index).run() };
-    });
+    match workers * bytes {
+        total if total <= SMALL_STACK_BYTES => on_stack::<{ SMALL_STACK_BYTES / LINE }>(&run),
+        total if total <= STACK_BYTES => on_stack::<{ STACK_BYTES / LINE }>(&run),
+        total => run(device.allocate(total)?.as_mut_ptr()),
+    }
     Ok(())
+}
+
+/// Out of line, since entering a frame touches each of its pages.
+#[inline(never)]
+fn on_stack<const LINES: usize>(run: &dyn Fn(*mut u8)) {
+    run(Lines::<LINES>::new().grid(1, 0).start);
 }
 
 /// Its `unsafe` methods need the problem's grids to be valid, and sole use of the buffers and of
@@ -60,17 +68,18 @@ struct Task<'a> {
 
 impl<'a> Task<'a> {
     /// Tasks that read the same weights are neighbours, so that they find them in the shared cache.
-    fn new(problem: &'a Problem, plan: &'a Plan, buffers: Buffers, index: usize) -> Self {
-        let [down, across] = plan.splits;
+    fn new(problem: &'a Problem, plan: &'a Plan, scratch: *mut u8, index: usize) -> Self {
+        let Split { rows, cells, tasks: [down, across], .. } = plan.split;
         let [batch, row, lane] = match plan.method {
             _ if down * across == 1 => [index, 0, 0],
             Method::Gather24 => [index / (down * across), index / across % down, index % across],
             _ => [index / (down * across), index % down, index / down % across],
         };
-        let (width, first_cell) = (plan.set.cell_width(), lane * plan.task_cells);
-        let rows = row * plan.task_rows..plan.rows.min((row + 1) * plan.task_rows);
-        let lanes = first_cell * width..plan.lanes.min((first_cell + plan.task_cells) * width);
+        let (width, first_cell) = (plan.set.cell_width(), lane * cells);
+        let rows = row * rows..plan.rows.min((row + 1) * rows);
+        let lanes = first_cell * width..plan.lanes.min((first_cell + cells) * width);
         let cells = (lanes.len() + width - 1) >> width.ilog2();
+        let buffers = Buffers::new(problem, plan, scratch);
         Self { problem, plan, buffers, batch, rows, lanes, first_cell, cells }
     }
 
@@ -123,8 +132,10 @@ impl<'a> Task<'a> {
             (self.plan.set.cell_width(), self.cells, tile.lane_count);
         let rows = tile.row_count;
         for kernel in self.plan.family.iter().filter(|kernel| kernel.rows >= rows) {
-            while cells >= kernel.cells {
+            // A last cell on its own is slow, so two narrower tiles are better where there are such.
+            while cells >= kernel.cells && (cells, kernel.cells) != (4, 3) {
                 tile.lane_count = lanes.min(kernel.cells * width);
+
                 // SAFETY: the panels and the sums have these cells, and the sums a whole strip.
                 unsafe { (kernel.run)(tile) };
                 (cells, lanes) = (cells - kernel.cells, lanes - tile.lane_count);
@@ -149,16 +160,19 @@ impl<'a> Task<'a> {
                 }
                 Source::Plain(weights) => {
                     let from = part(weights.batch(self.batch));
-                    if !plan.copies_panels {
+                    if plan.feed == Feed::Copied {
+                        set.pack(set.widen, &Block { from, to, shape });
+                    } else if plan.method == Method::Outer && self.overruns(from, depth) {
+                        (set.copy_bits)(&Block { from, to, shape });
+                    } else {
                         return Grid { column: from.column.wrapping_mul(set.cell_width()), ..from };
                     }
-                    set.pack(set.widen, &Block { from, to, shape });
                 }
                 Source::Packed(weights) => {
                     let panels = weights
                         .panels()
                         .from(depth.start >> weights.step_depth.ilog2(), self.first_cell);
-                    if !plan.copies_panels {
+                    if plan.feed != Feed::Copied {
                         return panels;
                     }
                     for cell in 0..self.cells {
@@ -175,6 +189,13 @@ impl<'a> Task<'a> {
         to
     }
 
+    /// Whether whole cells, read from `[K, N]` weights over `depth`, would pass their last element.
+    /// Before that, spare lanes read memory within the same slice, and their sums are never used.
+    fn overruns(&self, weights: Grid, depth: &Range<usize>) -> bool {
+        let spare = self.cells * self.plan.set.cell_width() - self.lanes.len();
+        (self.problem.k - depth.end) * weights.row < spare * weights.column
+    }
+
     /// A band of rows over `depth`, where they lie or copied.
     unsafe fn rows(&self, weights: Source, band: &Range<usize>, depth: &Range<usize>) -> Grid {
         let (plan, set) = (self.plan, self.plan.set);
@@ -186,6 +207,14 @@ impl<'a> Task<'a> {
             return Grid { row: panels.column >> shift, ..panels };
         }
         let from = self.problem.a.batch(self.batch).from(band.start, depth.start);
+        if plan.prefetches_rows {
+            let bytes = ROW_START_BYTES.min(depth.len() * from.column);
+            for row in band.len()..2 * band.len() {
+                (0..bytes)
+                    .step_by(LINE)
+                    .for_each(|offset| prefetch(from.at(row, 0).wrapping_add(offset)));
+            }
+        }
         if !plan.copies_rows {
             return from;
         }
@@ -202,20 +231,24 @@ impl<'a> Task<'a> {
         if plan.method == Method::Gather24 {
             return Ahead { distance: plan.strip * rows.row, pace: Ahead::FULL_PACE };
         }
-        if plan.copies_panels || self.rows.len() > FEW_STRIPS * plan.strip {
-            return Ahead::NOTHING;
-        }
-        if self.rows.len() <= plan.strip {
-            return Ahead { distance: STREAM_DISTANCE, pace: Ahead::FULL_PACE };
+        let row = row - self.rows.start;
+        match plan.feed {
+            Feed::Swept if row == 0 => {
+                return Ahead { distance: plan.depth * panels.row, pace: Ahead::FULL_PACE };
+            }
+            Feed::Streamed if self.rows.len() <= plan.strip => {
+                return Ahead { distance: STREAM_DISTANCE, pace: Ahead::FULL_PACE };
+            }
+            Feed::Streamed => {}
+            _ => return Ahead::NOTHING,
         }
         let steps = match self.problem.weights {
             Source::Packed(weights) => plan.depth >> weights.step_depth.ilog2(),
-            Source::Plain(_) if plan.method == Method::Dot => plan.depth,
-            Source::Plain(_) => return Ahead::NOTHING,
+            Source::Plain(_) => plan.depth,
         };
-        let (block, strips) = (steps * panels.row, self.rows.len().div_ceil(plan.strip));
-        let distance = block + block * (row - self.rows.start) / (strips * plan.strip);
-        Ahead { distance, pace: Ahead::FULL_PACE.div_ceil(strips) }
+        let (block, all) = (steps * panels.row, self.rows.len());
+        let pace = (Ahead::FULL_PACE * plan.strip.min(all - row)).div_ceil(all);
+        Ahead { distance: block + block * row / all, pace }
     }
 
     unsafe fn finish(&self, mut sums: Grid, band: &Range<usize>) {
@@ -233,8 +266,11 @@ impl<'a> Task<'a> {
                     *sums = Grid { column: sums.column, ..to };
                 }
             }
+            let large = self.problem.m * self.problem.n * set.dtype.size() > set.cache_bytes;
+            let swapped = self.plan.method == Method::Gather24;
+            let ahead = large.then_some(if swapped { [0, band.len()] } else { [band.len(), 0] });
             let terms = self.problem.terms(self.batch, sides.map(|side| side.start));
-            (set.finish)(&Sums { sums, gating, shape: sides.map(Range::len), terms });
+            (set.finish)(&Sums { sums, gating, ahead, shape: sides.map(Range::len), terms });
         }
     }
 }

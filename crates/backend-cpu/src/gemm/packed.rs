@@ -6,7 +6,7 @@ use sparsefuse_core::ops::Packed;
 use sparsefuse_core::{DType, Device, Result};
 
 use super::{Block, KernelSet, tasks};
-use crate::simd::{Grid, LINE};
+use crate::simd::{Grid, LINE, odd_lines};
 use crate::sparse24::Chunk;
 use crate::{Cpu, CpuBuffer};
 
@@ -47,7 +47,7 @@ impl PackedWeights {
             Order::Pairs => (2, LINE),
             Order::Sparse24 => (chunk.depth(), chunk.bytes()),
         };
-        let panel_bytes = shape[1].div_ceil(step_depth).saturating_mul(step_bytes);
+        let panel_bytes = odd_lines(shape[1].div_ceil(step_depth).saturating_mul(step_bytes));
         let bytes = device.allocate(shape[0].div_ceil(chunk.rows()).saturating_mul(panel_bytes))?;
         Ok(Self { shape, order, step_depth, step_bytes, panel_bytes, bytes })
     }

@@ -13,6 +13,7 @@ const CYCLES_PER_WORKER: usize = 60_000;
 const PATIENCE: Duration = Duration::from_micros(200);
 
 /// How many threads should share about `cycles` of work. A small amount never starts a pool.
+#[inline]
 pub fn workers_for(cycles: usize) -> usize {
     match cycles / CYCLES_PER_WORKER {
         0 | 1 => 1,
@@ -21,11 +22,17 @@ pub fn workers_for(cycles: usize) -> usize {
 }
 
 /// Calls `work(worker, task)` once for each task. Calls with the same `worker` never overlap.
+#[inline]
 pub fn run(workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
     let workers = workers.min(tasks);
     if workers <= 1 {
-        return (0..tasks).for_each(|task| work(0, task));
+        (0..tasks).for_each(|task| work(0, task));
+    } else {
+        share(workers, tasks, work);
     }
+}
+
+fn share(workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
     let team =
         Team { workers, tasks, work, next: AtomicUsize::new(0), finished: AtomicUsize::new(0) };
     // The caller works too, so the first task does not wait for a thread to wake.

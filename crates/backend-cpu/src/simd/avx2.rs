@@ -5,7 +5,7 @@ use std::arch::x86_64::{
     _mm256_castsi256_ps as floats32, *,
 };
 
-use super::{Routine, Vector, Vector16, intrinsics, read_first, write_first};
+use super::{Routine, Vector, Vector16, in_order, intrinsics, read_first, write_first};
 
 pub type F32 = __m256;
 pub type F64 = __m256d;
@@ -31,6 +31,8 @@ intrinsics! {
 
 impl Vector for F32 {
     type Scalar = f32;
+
+    in_order!(F32, ymm_reg, "avx");
 
     intrinsics! {
         unsafe fn splat(value: f32) -> Self { _mm256_set1_ps(value) }
@@ -93,6 +95,8 @@ impl Vector for F32 {
 
 impl Vector for F64 {
     type Scalar = f64;
+
+    in_order!(F64, ymm_reg, "avx");
 
     intrinsics! {
         unsafe fn splat(value: f64) -> Self { _mm256_set1_pd(value) }

@@ -6,7 +6,7 @@ use std::arch::x86_64::{
 };
 use std::mem::transmute;
 
-use super::{Format, Routine, Vector, Vector16, intrinsics};
+use super::{Format, Routine, Vector, Vector16, in_order, intrinsics};
 
 pub type F32 = __m512;
 pub type F64 = __m512d;
@@ -21,11 +21,6 @@ pub fn is_supported() -> bool {
 
 pub fn has_bf16() -> bool {
     is_supported() && is_x86_feature_detected!("avx512bf16")
-}
-
-/// AMD's dot product does the work of two FMAs in the time of one. Intel's takes longer than two.
-pub fn has_fast_bf16() -> bool {
-    has_bf16() && __cpuid(0).ebx.to_le_bytes() == *b"Auth"
 }
 
 /// Runs `R` on a processor that [`is_supported`].
@@ -61,6 +56,8 @@ const fn trades(width: usize) -> [[u32; 16]; 2] {
 
 impl Vector for F32 {
     type Scalar = f32;
+
+    in_order!(F32, zmm_reg, "avx512f");
 
     intrinsics! {
         unsafe fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
@@ -109,6 +106,8 @@ impl Vector for F32 {
 
 impl Vector for F64 {
     type Scalar = f64;
+
+    in_order!(F64, zmm_reg, "avx512f");
 
     intrinsics! {
         unsafe fn splat(value: f64) -> Self { _mm512_set1_pd(value) }

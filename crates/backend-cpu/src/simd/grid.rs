@@ -1,4 +1,8 @@
+use std::mem::MaybeUninit;
+
 use sparsefuse_core::ops::Placement;
+
+use super::LINE;
 
 /// Where the items of a matrix lie, in bytes, whatever their type. It reads and writes nothing.
 #[derive(Clone, Copy, Debug)]
@@ -39,5 +43,22 @@ impl Grid {
     #[inline(always)]
     pub fn t(self) -> Self {
         Self { start: self.start, row: self.column, column: self.row }
+    }
+}
+
+/// `N` cache lines of scratch memory, to keep on the stack.
+#[repr(align(64))]
+pub struct Lines<const N: usize>(MaybeUninit<[[u8; LINE]; N]>);
+
+impl<const N: usize> Lines<N> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+
+    /// The memory as rows of `lines` lines, with items `column` bytes apart.
+    #[inline(always)]
+    pub fn grid(&mut self, lines: usize, column: usize) -> Grid {
+        Grid { start: self.0.as_mut_ptr().cast(), row: lines * LINE, column }
     }
 }

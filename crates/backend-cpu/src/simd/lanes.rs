@@ -72,6 +72,7 @@ impl<V: Vector, const N: usize> Lanes<V, N> {
     }
 
     each!(pub abs());
+    each!(pub in_order());
     each!(pub at_least(floor));
     each!(pub at_most(ceiling));
     each!(pub by_sign(set, clear));

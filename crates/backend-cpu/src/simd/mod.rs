@@ -16,7 +16,7 @@ pub mod avx512;
 pub mod neon;
 
 pub use format::{Bf16, F16, Format, High16, Native};
-pub use grid::Grid;
+pub use grid::{Grid, Lines};
 pub use lanes::{Lanes, Scalar};
 pub use portable::{Portable, enter as enter_portable};
 
@@ -24,6 +24,13 @@ const _: () = assert!(cfg!(target_endian = "little"), "packed weights are little
 
 /// Bytes in a cache line, and in the widest vector.
 pub const LINE: usize = 64;
+
+/// The bytes in an odd number of lines that hold `bytes`. Runs that lie so far apart fall into
+/// different sets of a cache.
+#[inline]
+pub fn odd_lines(bytes: usize) -> usize {
+    if bytes == 0 { 0 } else { (bytes.div_ceil(LINE) | 1).saturating_mul(LINE) }
+}
 
 /// The most lanes in any vector.
 pub const MAX_LANES: usize = 16;
@@ -76,6 +83,13 @@ pub trait Vector: Copy {
     /// Swaps the odd runs of `WIDTH` lanes in `self` with the even runs in `other`.
     fn trade<const WIDTH: usize>(self, other: Self) -> [Self; 2];
 
+    /// `self`, computed before any later `in_order`. The compiler's scheduler would otherwise finish
+    /// one chain of arithmetic before it starts the next, and leave the pipelines waiting.
+    #[inline(always)]
+    fn in_order(self) -> Self {
+        self
+    }
+
     #[inline(always)]
     unsafe fn zero() -> Self {
         // SAFETY: the caller vouches for the processor.
@@ -123,29 +137,47 @@ pub fn transpose<V: Vector>(rows: &mut [V; MAX_LANES]) {
     round::<V, 8>(rows);
 }
 
+/// Whether this is one of AMD's processors. They widen 16-bit values on ports that do not multiply,
+/// and their bf16 dot product does the work of two FMAs in the time of one, where Intel's is slower.
+pub fn favours_16_bits() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static AMD: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
+        });
+        *AMD
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
-    cfg_select! {
-        target_arch = "x86_64" => {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-        }
-        target_arch = "aarch64" => {
-            // SAFETY: a prefetch never faults, and changes no register or memory.
-            unsafe {
-                std::arch::asm!(
-                    "prfm pldl2keep, [{}]",
-                    in(reg) address,
-                    options(nostack, readonly, preserves_flags),
-                );
-            }
-        }
-        _ => {
-            let _ = address;
-        }
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
+    // SAFETY: a prefetch never faults, and changes no register or memory.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// `address`, with its origin hidden. The compiler then keeps it in one register, where it would
+/// otherwise spill a pointer for each address derived from it, or index every access.
+#[inline(always)]
+pub fn opaque(mut address: *mut u8) -> *mut u8 {
+    // SAFETY: the assembly is empty.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(pure, nostack, readonly, preserves_flags));
+    }
+    address
 }
 
 /// The first `bytes` at `from` as a `T` whose other bytes are zero, which must be a valid `T`.
@@ -189,3 +221,24 @@ macro_rules! intrinsics {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
+
+/// Defines [`Vector::in_order`] for a vector in a `$register`, which needs `$feature`.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! in_order {
+    ($vector:ty, $register:ident, $feature:literal) => {
+        #[inline(always)]
+        fn in_order(self) -> Self {
+            #[inline]
+            #[target_feature(enable = $feature)]
+            fn barrier(mut vector: $vector) -> $vector {
+                // SAFETY: the assembly is empty.
+                unsafe { std::arch::asm!("/* {} */", inout($register) vector, options(nomem, nostack, preserves_flags)) };
+                vector
+            }
+            // SAFETY: `self` proves that the processor has the feature.
+            unsafe { barrier(self) }
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use in_order;

@@ -5,7 +5,7 @@ use std::arch::aarch64::{
     vreinterpretq_u32_f32 as bits32, vreinterpretq_u64_f64 as bits64, *,
 };
 
-use super::{Routine, Vector, Vector16, intrinsics, read_first, write_first};
+use super::{Routine, Vector, Vector16, in_order, intrinsics, read_first, write_first};
 
 pub type F32 = float32x4_t;
 pub type F64 = float64x2_t;
@@ -23,6 +23,8 @@ pub unsafe fn enter<R: Routine>(args: &R::Args) {
 
 impl Vector for F32 {
     type Scalar = f32;
+
+    in_order!(F32, vreg, "neon");
 
     intrinsics! {
         unsafe fn splat(value: f32) -> Self { vdupq_n_f32(value) }
@@ -70,6 +72,8 @@ impl Vector for F32 {
 
 impl Vector for F64 {
     type Scalar = f64;
+
+    in_order!(F64, vreg, "neon");
 
     intrinsics! {
         unsafe fn splat(value: f64) -> Self { vdupq_n_f64(value) }

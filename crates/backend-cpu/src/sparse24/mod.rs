@@ -5,6 +5,8 @@ mod exchange;
 pub mod kernels;
 mod panels;
 mod ranked;
+#[cfg(test)]
+mod tests;
 
 pub use chunk::Chunk;
 

@@ -1,27 +1,25 @@
 //! Walks a dense matrix a panel at a time, through cells on the stack, for the 2:4 kernels.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Chunk;
 use super::kernels::Span;
 use crate::gemm::{Block, KernelSet, PackedWeights, blocks, for_each_panel};
-use crate::simd::{Grid, LINE};
+use crate::simd::{Grid, LINE, Lines};
 
 /// Steps along K that are converted at a time: a whole number of chunks.
 const DEPTH: usize = 128;
 
-#[repr(align(64))]
-struct Cells(MaybeUninit<[u8; DEPTH * LINE]>);
+struct Cells(Lines<DEPTH>);
 
 impl Cells {
     fn new() -> Self {
-        Self(MaybeUninit::uninit())
+        Self(Lines::new())
     }
 
     fn grid(&mut self) -> Grid {
-        Grid { start: self.0.as_mut_ptr().cast(), row: LINE, column: 0 }
+        self.0.grid(1, 0)
     }
 
     /// Pairs these cells with the chunks that hold `depth`, in the panel at `panel`.

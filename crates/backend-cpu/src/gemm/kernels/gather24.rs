@@ -5,11 +5,10 @@
 //! A tile's rows are those of one panel of packed weights, taken `ROWS` at a time.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 
 use super::{Tile, locate};
 use crate::gemm::copy::cell_width;
-use crate::simd::{Format, Grid, LINE, Native, Routine, Scalar, Vector};
+use crate::simd::{Format, Grid, LINE, Lines, Native, Routine, Scalar, Vector, opaque};
 use crate::sparse24::Chunk;
 
 /// The deepest tile.
@@ -18,9 +17,6 @@ pub const GATHER_DEPTH: usize = 128;
 /// The rows are chunks of `W`. The cells of a step of the panels are contiguous, the steps lie a
 /// power of two apart, and they are padded to whole groups.
 pub struct Gather24<V, W, const ROWS: usize, const VECTORS: usize>(PhantomData<(V, W)>);
-
-#[repr(align(64))]
-struct Widened(MaybeUninit<[u8; GATHER_DEPTH / 2 * LINE]>);
 
 impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
     for Gather24<V, W, ROWS, VECTORS>
@@ -37,22 +33,18 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
         let mut ahead = tile
             .ahead
             .cursor(Grid { row: layout.bytes().div_ceil(layout.groups() * passes), ..chunks });
-        let mut widened = Widened(MaybeUninit::uninit());
+        let mut widened = Lines::<{ GATHER_DEPTH / 2 }>::new();
         // SAFETY: the tile's rows hold whole chunks, and its panels whole groups, up to its depth.
         // A position is below 4, so it stays within its group.
         unsafe {
             let mut values = Grid { start: chunks.start.add(LINE), ..chunks };
             if W::SIZE < size {
-                values = Grid {
-                    start: widened.0.as_mut_ptr().cast(),
-                    row: layout.groups() * 2 * LINE,
-                    column: size,
-                };
+                values = widened.grid(2 * layout.groups(), size);
                 Self::widen(chunks.start, groups, values.start);
             }
             for first_row in (0..cell_width::<V>()).step_by(ROWS) {
                 let mut sums = [[V::zero(); VECTORS]; ROWS];
-                let mut group = tile.panels.start.cast_const();
+                let mut group = tile.panels.start;
                 for chunk in 0..groups.div_ceil(layout.groups()) {
                     // Rotated so that a mask leaves the next position, times `step`.
                     let mut positions = [0; ROWS];
@@ -66,7 +58,8 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
                             for row in 0..ROWS {
                                 let weight: V =
                                     Native::splat(weights.add(kept * LINE + row * size));
-                                let tokens = group.add(positions[row] as usize & (3 * step));
+                                let tokens =
+                                    opaque(group.add(positions[row] as usize & (3 * step)));
                                 for vector in 0..VECTORS {
                                     let x = V::load(tokens.add(vector * size_of::<V>()), V::LANES);
                                     sums[row][vector] = x.mul_add(weight, sums[row][vector]);

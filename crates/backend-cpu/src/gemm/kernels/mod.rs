@@ -12,7 +12,7 @@ pub use outer::Outer;
 pub use permute24::Permute24;
 
 use super::copy::cell_width;
-use crate::simd::{Grid, Vector, prefetch};
+use crate::simd::{Grid, LINE, Vector, opaque, prefetch};
 
 /// One call of a microkernel: `sums[row][lane] += Σₖ rows[row][k] · panels[k][lane]`.
 ///
@@ -68,7 +68,7 @@ impl Cursor {
         for stream in 0..streams {
             prefetch(self.0.at(0, stream));
         }
-        self.0 = self.0.from(1, 0);
+        self.0.start = opaque(self.0.at(1, 0));
     }
 }
 
@@ -76,6 +76,18 @@ impl Tile {
     #[inline(always)]
     fn row_starts<const ROWS: usize>(&self) -> [*const u8; ROWS] {
         std::array::from_fn(|row| self.rows.at(row.min(self.row_count - 1), 0).cast_const())
+    }
+
+    /// Asks for the earlier sums that [`add_sums`](Self::add_sums) will want.
+    #[inline(always)]
+    fn prefetch_sums<V: Vector, const ROWS: usize, const VECTORS: usize>(&self) {
+        if self.started {
+            for row in 0..ROWS {
+                for cell in 0..locate::<V>(VECTORS)[0] {
+                    prefetch(self.sums.at(row, 0).wrapping_add(cell * LINE));
+                }
+            }
+        }
     }
 
     /// Adds a kernel's sums to those from `first_row` on.

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 
 use super::{Tile, locate};
-use crate::simd::{Format, Routine, Vector};
+use crate::simd::{Format, Routine, Vector, opaque};
 
 /// Rows hold `X`, and panels hold `W`.
 pub struct Outer<V, X, W, const ROWS: usize, const VECTORS: usize>(PhantomData<(V, X, W)>);
@@ -17,11 +17,15 @@ impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: us
     #[inline(always)]
     unsafe fn run(tile: &Tile) {
         let (rows, mut panels) = (tile.row_starts::<ROWS>(), tile.panels);
-        let mut ahead = tile.ahead.cursor(panels);
+        let (mut ahead, prefetches) = (tile.ahead.cursor(panels), tile.ahead.pace > 0);
         // SAFETY: the tile's rows and panels reach its depth, padded to whole pairs.
         unsafe {
+            tile.prefetch_sums::<V, ROWS, VECTORS>();
             let mut sums = [[V::zero(); VECTORS]; ROWS];
             for step in 0..tile.depth.div_ceil(W::DEPTH) {
+                if prefetches {
+                    ahead.step(locate::<V>(VECTORS)[0]);
+                }
                 let mut weights = [V::zero(); VECTORS];
                 for vector in 0..VECTORS {
                     let [cell, lane] = locate::<V>(vector);
@@ -33,8 +37,8 @@ impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: us
                         sums[row][vector] = W::accumulate(sums[row][vector], x, weights[vector]);
                     }
                 }
-                ahead.step(locate::<V>(VECTORS)[0]);
-                panels = panels.from(1, 0);
+
+                panels.start = opaque(panels.at(1, 0));
             }
             tile.add_sums(0, sums);
         }
