@@ -123,6 +123,49 @@ pub fn spgemm_row<T: Element>(
     sums.into_iter().map(|(column, sum)| (column, sum.expected(T::DTYPE))).collect()
 }
 
+/// The filters of a CSR product, under the names of the builder's calls.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Filters {
+    /// Drops the diagonal.
+    pub skip_diagonal: bool,
+    /// Drops what lies left of the diagonal.
+    pub upper_triangle: bool,
+    /// Drops magnitudes below this.
+    pub drop_tolerance: Option<f64>,
+    /// Drops zeros.
+    pub drop_zeros: bool,
+    /// Drops values up to this.
+    pub keep_above: Option<f64>,
+    /// Keeps this many entries in a row.
+    pub top_k: Option<usize>,
+    /// Whether `top_k` ignores the sign.
+    pub by_magnitude: bool,
+}
+
+impl Filters {
+    /// Filters one row of a product, given by rising column, with its values already rounded.
+    /// `mask` holds the columns of the mask's row.
+    pub fn apply(&self, row: usize, mask: Option<&[u32]>, entries: &mut Vec<(u32, Expected)>) {
+        entries.retain(|&(column, Expected { value, .. })| {
+            let dropped = [
+                mask.is_some_and(|mask| mask.binary_search(&column).is_err()),
+                self.skip_diagonal && column as usize == row,
+                self.upper_triangle && (column as usize) < row,
+                self.drop_tolerance.is_some_and(|tolerance| value.abs() < tolerance),
+                self.drop_zeros && value == 0.0,
+                self.keep_above.is_some_and(|threshold| value <= threshold),
+            ];
+            !dropped.contains(&true)
+        });
+        if let Some(k) = self.top_k {
+            let score = |value: f64| if self.by_magnitude { value.abs() } else { value };
+            entries.sort_by_key(|(_, entry)| Reverse(score_rank(score(entry.value))));
+            entries.truncate(k);
+            entries.sort_by_key(|&(column, _)| column);
+        }
+    }
+}
+
 fn entries<T: Element>(matrix: &CsrMatrix<T>, row: usize) -> impl Iterator<Item = (u32, f64)> {
     let span = matrix.offsets[row] as usize..matrix.offsets[row + 1] as usize;
     span.map(|entry| (matrix.columns[entry], matrix.values[entry].to_f64()))
@@ -144,6 +187,24 @@ mod tests {
         let pruned = prune24(&[7.0, 8.0], [2, 1]).unwrap();
         assert_eq!((pruned.values(), pruned.metadata()), (&[7.0, 0.0, 8.0, 0.0][..], &[3, 3][..]));
         assert_eq!(decompress24(&pruned), [7.0, 8.0]);
+    }
+
+    #[test]
+    fn filters_go_by_place_then_value_then_rank() {
+        let kept = |filters: Filters, mask| {
+            let values = [9.0, -0.0, 0.0, -f64::NAN, -5.0, 2.0, 2.0];
+            let mut row: Vec<_> =
+                (0..).zip(values.map(|value| Expected::new(value, 0.0))).collect();
+            filters.apply(1, mask, &mut row);
+            row.iter().map(|entry| entry.0).collect::<Vec<u32>>()
+        };
+        let top = |k| Filters { top_k: Some(k), ..Filters::default() };
+        assert_eq!(kept(top(3), None), [0, 3, 5]);
+        assert_eq!(kept(top(5), None), [0, 1, 3, 5, 6]);
+        assert_eq!(kept(Filters { by_magnitude: true, ..top(3) }, None), [0, 3, 4]);
+        assert_eq!(kept(Filters { upper_triangle: true, ..top(2) }, Some(&[0, 1, 4, 8])), [1, 4]);
+        assert_eq!(kept(Filters { keep_above: Some(2.0), ..top(9) }, None), [0, 3]);
+        assert_eq!(kept(Filters { drop_zeros: true, ..top(5) }, None), [0, 3, 4, 5, 6]);
     }
 
     #[test]

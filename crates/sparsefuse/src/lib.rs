@@ -107,7 +107,7 @@ pub mod reference {
     pub use sparsefuse_ops_gemm::reference::{Product, activate, activation_tolerance};
     #[cfg(feature = "sparse")]
     pub use sparsefuse_ops_sparse::reference::{
-        Ranking, decompress24, prune24, prune24_by, spgemm_row,
+        Filters, Ranking, decompress24, prune24, prune24_by, spgemm_row,
     };
 }
 

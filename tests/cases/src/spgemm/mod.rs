@@ -1,11 +1,16 @@
 //! CSR products under each algorithm, against the naive reference.
 
+mod blocks;
+mod calls;
 mod contract;
 #[cfg(feature = "data")]
 mod data;
+mod filters;
 mod matrices;
 mod patterns;
+mod plans;
 mod subject;
+mod transposes;
 
 use sparsefuse_core::{Algorithm, DType, Element, with_element};
 use sparsefuse_ops_sparse::reference::{Expected, spgemm_row};
@@ -22,7 +27,7 @@ const LEAST_BUDGET: usize = 1 << 20;
 
 type Test = fn(&mut Products);
 
-const TESTS: [(&str, Test); 17] = [
+const TESTS: &[(&str, Test)] = &[
     ("short_b_rows", patterns::short_b_rows),
     ("long_b_rows", patterns::long_b_rows),
     ("narrow", patterns::narrow),
@@ -40,6 +45,21 @@ const TESTS: [(&str, Test); 17] = [
     ("borrowed", contract::borrowed),
     ("unsorted_input", contract::unsorted_input),
     ("errors", contract::errors),
+    ("filters::mask", filters::mask),
+    ("filters::triangles", filters::triangles),
+    ("filters::by_value", filters::by_value),
+    ("filters::top_k", filters::top_k),
+    ("filters::giant_rows", filters::giant_rows),
+    ("filters::mixed", filters::mixed),
+    ("filters::errors", filters::errors),
+    ("transposes::matrices", transposes::matrices),
+    ("transposes::products", transposes::products),
+    ("plans::row_classes", plans::row_classes),
+    ("plans::mixed", plans::mixed),
+    ("plans::errors", plans::errors),
+    ("blocks::streams", blocks::streams),
+    ("blocks::budgets", blocks::budgets),
+    ("blocks::progress", blocks::progress),
 ];
 
 const LARGE: [(&str, Test, Cost, &[DType]); 4] = [
@@ -58,7 +78,7 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
                 test(&mut Products { subject: &*typed.subject, dtype: typed.dtype, report });
             });
         };
-        for (name, test) in TESTS {
+        for &(name, test) in TESTS {
             add(format!("spgemm::{name}"), Cost::Light, test);
         }
         for (name, test, cost, _) in LARGE.iter().filter(|test| test.3.contains(&typed.dtype)) {

@@ -8,6 +8,7 @@ use sparsefuse_core::ops::SpgemmOps;
 use sparsefuse_core::{Algorithm, DType, Element, Result, with_element};
 use sparsefuse_ops_sparse::{CsrView, SpgemmExt};
 
+use super::calls::Calls;
 use super::matrices::Sparse;
 use crate::runner::Typed;
 use crate::values::Values;
@@ -21,7 +22,7 @@ pub struct Options {
     pub borrowed: bool,
 }
 
-pub trait Subject: Send + Sync {
+pub trait Subject: Calls + Send + Sync {
     fn spgemm(&self, a: &Sparse, b: &Sparse, options: Options) -> Result<Sparse>;
 
     fn count(&self, a: &Sparse, b: &Sparse, options: Options) -> Result<u64>;
@@ -44,7 +45,7 @@ fn probe(subject: &(dyn Subject + 'static), _: DType) -> Result<()> {
     subject.cube(&Sparse::ones([1, 1])).map(drop)
 }
 
-struct On<T, D>(D, PhantomData<T>);
+pub struct On<T, D>(pub D, PhantomData<T>);
 
 type Spgemm<'a, T, D> = sparsefuse_ops_sparse::Spgemm<'a, T, D>;
 
