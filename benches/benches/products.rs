@@ -5,7 +5,7 @@ use std::time::Duration;
 use criterion::{Criterion, Throughput};
 use sparsefuse::prelude::*;
 use sparsefuse_benches::Result;
-use sparsefuse_benches::matrices::Source;
+use sparsefuse_benches::matrices::{Source, narrowed};
 use sparsefuse_cli::timing::NormalMatrix;
 
 const SHAPES: [[usize; 3]; 4] =
@@ -69,11 +69,7 @@ fn spgemm<D: Backend>(criterion: &mut Criterion, name: &str, device: &D) -> Resu
         ("uniform-128K-8", Source::Uniform { rows: 1 << 17, per_row: 8 }),
         ("rmat-13-8", Source::Rmat { scale: 13, per_row: 8 }),
     ] {
-        let wide = source.matrix()?;
-        let shape = wide.shape();
-        let (offsets, columns, values) = wide.into_parts();
-        let values = values.into_iter().map(|value| value as f32).collect();
-        let a = device.upload_csr(&CsrMatrix::new(shape, offsets, columns, values)?)?;
+        let a = device.upload_csr(&narrowed(source.matrix()?)?)?;
         group.bench_function(family, |bencher| {
             bencher.iter(|| device.spgemm(&a, &a).run().expect("the product runs"));
         });

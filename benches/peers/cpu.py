@@ -8,7 +8,18 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import cpu_libraries as libraries
-from harness import BYTES, Run, Shape, build, fused_bytes, parser, run_sections
+from harness import (
+    BYTES,
+    Run,
+    Shape,
+    Source,
+    build,
+    fused_bytes,
+    parser,
+    peak_scratch,
+    planned_repeats,
+    run_sections,
+)
 from report import Target, Timing, attempt
 
 DENSE = [(s, s, s) for s in (64, 256, 1024, 2048)]
@@ -113,8 +124,56 @@ def spgemm(run: Run) -> None:
             run.report.compare([target], f"{device} {name}", ours, peers, untuned)
 
 
+def planned(run: Run) -> None:
+    planned_repeats(run, ["cpu"])
+
+
+def scratch(run: Run) -> None:
+    peak_scratch(run, "cpu-unpooled")
+
+
+def top_k(run: Run) -> None:
+    cpu, target = run.ours["cpu"], Target("top_k / sparse_dot_topn", each=2.0)
+    listed = [(40_000, 10, None), (40_000, 10, 0.8)]
+    cases = run.select(
+        lambda case: "top_k {} names, k={}, above {}".format(*case), listed, [(15_000, 100, 0.1)]
+    )
+    for name, (count, k, keep_above), untuned in cases:
+        source: Source = {"family": "names", "count": count}
+        peer = functools.partial(libraries.sparse_dot_topn, k, keep_above)
+        peers = cpu.spgemm_peers(source, {"sparse_dot_topn": peer})
+        ours = cpu.time("top_k", source=source, k=k, keep_above=keep_above)
+        run.report.compare([target], name, ours, peers, untuned)
+
+
+def triangles(run: Run) -> None:
+    cpu, target = run.ours["cpu"], Target("masked triangle count / GraphBLAS", mean=1.0)
+    methods = {
+        "GraphBLAS by rows": functools.partial(libraries.graphblas_triangles, False),
+        "by dots": functools.partial(libraries.graphblas_triangles, True),
+    }
+    for name, graph, untuned in run.matrices():
+        source: Source = {"family": "lower_triangle", "of": graph}
+        peers, ours = cpu.spgemm_peers(source, methods), cpu.time("triangles", source=source)
+        run.report.compare([target], f"triangles {name}", ours, peers, untuned)
+
+
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (dense, prepacked, sparse24, prune, latency, spgemm)}
+    sections = {
+        f.__name__: f
+        for f in (
+            dense,
+            prepacked,
+            sparse24,
+            prune,
+            latency,
+            spgemm,
+            planned,
+            scratch,
+            top_k,
+            triangles,
+        )
+    }
     arguments = parser(__doc__, sections, rotate_mib=0)
     arguments.add_argument("--gemm-crate", action="store_true", help="time the gemm crate too")
     options = arguments.parse_args()

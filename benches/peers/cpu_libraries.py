@@ -1,9 +1,10 @@
-"""Times OpenBLAS, MKL, GraphBLAS and SciPy on all cores."""
+"""Times OpenBLAS, MKL, GraphBLAS, SciPy and sparse_dot_topn on all cores."""
 
 import ctypes
 import functools
 import importlib.metadata
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -131,24 +132,25 @@ class MklMatrix:
         return int(ends[rows.value - 1])
 
 
-def sparse_timing(multiply: Call, entries: Callable[[Any], int]) -> Timing:
-    counts: list[int] = []
+def sparse_timing(multiply: Call, **facts: Callable[[Any], Any]) -> Timing:
+    """Times `multiply`. Each of `facts` reads one field of the timing from a result."""
+    found: dict[str, Any] = {}
 
     def call() -> object:
         product = multiply()
         # The first call is the warm-up, so this is never timed.
-        if not counts:
-            counts.append(entries(product))
+        if not found:
+            found.update({name: read(product) for name, read in facts.items()})
         return product
 
     us = median_us([call])
     time.sleep(SPIN_S)
-    return Timing(us, nnz=counts[0])
+    return Timing(us, **found)
 
 
 def mkl_spgemm(a: Csr, b: Csr) -> Timing:
     left, right = MklMatrix(a), MklMatrix(b)
-    return sparse_timing(lambda: left @ right, MklMatrix.nnz)
+    return sparse_timing(lambda: left @ right, nnz=MklMatrix.nnz)
 
 
 def graphblas_spgemm(a: Csr, b: Csr) -> Timing:
@@ -161,7 +163,7 @@ def graphblas_spgemm(a: Csr, b: Csr) -> Timing:
         product.wait()  # Sorts the columns.
         return product
 
-    return sparse_timing(multiply, lambda product: product.nvals)
+    return sparse_timing(multiply, nnz=lambda product: product.nvals)
 
 
 def scipy_spgemm(a: Csr, b: Csr) -> Timing:
@@ -170,4 +172,27 @@ def scipy_spgemm(a: Csr, b: Csr) -> Timing:
         product.sort_indices()
         return product
 
-    return sparse_timing(multiply, lambda product: product.nnz)
+    return sparse_timing(multiply, nnz=lambda product: product.nnz)
+
+
+def sparse_dot_topn(k: int, keep_above: float | None, a: Csr, b: Csr) -> Timing:
+    from sparse_dot_topn import sp_matmul_topn
+
+    operands = a.astype(np.float32), b.astype(np.float32)
+    multiply = functools.partial(sp_matmul_topn, *operands, k, keep_above, n_threads=os.cpu_count())
+    return sparse_timing(multiply, total=lambda product: product.data.sum(dtype=np.float64))
+
+
+def graphblas_triangles(by_dots: bool, lower: Csr, _: Csr) -> Timing:
+    """With the semiring that reads no values. L @ L and L @ L.T count the same triangles."""
+    import graphblas
+
+    edges = graphblas.io.from_scipy_sparse(lower)
+
+    def multiply() -> object:
+        right = edges.T if by_dots else edges
+        product = edges.mxm(right, graphblas.semiring.plus_pair).new(mask=edges.S)
+        product.wait()
+        return product
+
+    return sparse_timing(multiply, total=lambda counts: counts.reduce_scalar().new().value or 0)

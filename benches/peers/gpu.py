@@ -3,7 +3,17 @@
 import math
 
 import gpu_libraries as libraries
-from harness import BYTES, Run, Shape, build, fused_bytes, parser, run_sections
+from harness import (
+    BYTES,
+    Run,
+    Shape,
+    build,
+    fused_bytes,
+    parser,
+    peak_scratch,
+    planned_repeats,
+    run_sections,
+)
 from report import Target, Timing, attempt
 
 DENSE = [(m, 4096, 4096) for m in (1, 64, 256, 1024, 4096, 8192)]
@@ -153,8 +163,19 @@ def spgemm(run: Run) -> None:
             run.report.compare([targets[device]], f"{device} {name}", ours, peers, untuned)
 
 
+def planned(run: Run) -> None:
+    planned_repeats(run, run.options.devices)
+
+
+def scratch(run: Run) -> None:
+    if "cuda" in run.ours:
+        peak_scratch(run, "cuda")
+
+
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (dense, sparse24, prune, latency, wgpu, spgemm)}
+    sections = {
+        f.__name__: f for f in (dense, sparse24, prune, latency, wgpu, spgemm, planned, scratch)
+    }
     arguments = parser(__doc__, sections, rotate_mib=256)
     arguments.add_argument(
         "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]

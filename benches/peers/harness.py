@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from report import Report, Timing, attempt
+from report import Report, Target, Timing, attempt
 
 Shape = tuple[int, int, int]
 Source = dict[str, object]
@@ -171,6 +171,32 @@ class Run:
         listed, untuned = list((FAMILIES | files).items()), list(UNTUNED_FAMILIES.items())
         for name, (_, source), is_untuned in self.select(lambda case: case[0], listed, untuned):
             yield name, source, is_untuned
+
+
+def planned_repeats(run: Run, devices: Iterable[str]) -> None:
+    for device in devices:
+        target, ours = Target(f"{device} planned SpGEMM / fresh", mean=1.5), run.ours[device]
+        for name, source, untuned in run.matrices():
+            planned, fresh = (ours.time(kind, source=source) for kind in ("planned", "spgemm"))
+            run.report.compare(
+                [target], f"{device} planned {name}", planned, {"fresh": fresh}, untuned
+            )
+
+
+def peak_scratch(run: Run, device: str) -> None:
+    target = Target(f"{device} scratch allowed / used", each=1.0)
+    for name, source, untuned in run.matrices():
+        try:
+            reply = run.ours[device].ask("scratch", source=source)
+            used, result = reply["scratch_bytes"] / 1e6, reply["result_bytes"] / 1e6
+            ratio, details = (
+                max(result, 256) / max(used, 1),
+                f"scratch {used:.0f} MB, result {result:.0f} MB",
+            )
+        except (OSError, RuntimeError) as error:
+            ratio, details = None, str(error)
+            run.report.failures += 1
+        run.report.record([target], f"{device} scratch {name}", ratio, details, untuned)
 
 
 def fused_bytes(dtype: str, shape: Shape) -> int | None:

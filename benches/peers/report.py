@@ -1,5 +1,6 @@
 """Prints each comparison as it is made, and at the end the geometric means beside their targets."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +24,8 @@ class Timing:
     note: str = ""
     nnz: int | None = None
     bytes: int = 0
+    # The sum of a filtered result's values.
+    total: float | None = None
 
 
 def attempt(measure: Callable[..., Timing], *arguments: object) -> Timing:
@@ -59,20 +62,31 @@ class Report:
         for name, peer in peers.items():
             if None not in (ours.nnz, peer.nnz) and ours.nnz != peer.nnz:
                 ours = Timing(None, f"{ours.nnz} entries, but {name} has {peer.nnz}")
+            elif (
+                ours.total is not None
+                and peer.total is not None
+                and not math.isclose(ours.total, peer.total, rel_tol=1e-4)
+            ):
+                ours = Timing(None, f"values sum to {ours.total}, but {name}'s to {peer.total}")
         best = min((peer.us for peer in peers.values() if peer.us is not None), default=None)
         shown = {"ours": ours, **peers}
         if best is not None and floor is not None and floor.us is not None and floor.us > best:
             best, shown["copy floor"] = floor.us, floor
         ratio = best / ours.us if best is not None and ours.us is not None else None
         self.failures += ours.us is None
-        for target in targets:
-            self.ratios[target, untuned].append(ratio)
         times = ", ".join(f"{name} {duration(timing.us)}" for name, timing in shown.items())
         notes = "".join(
             f" [{name}: {timing.note}]" for name, timing in shown.items() if timing.note
         )
+        self.record(targets, case, ratio, times + notes, untuned)
+
+    def record(
+        self, targets: Iterable[Target], case: str, ratio: float | None, details: str, untuned: bool
+    ) -> None:
+        for target in targets:
+            self.ratios[target, untuned].append(ratio)
         factor = "-" if ratio is None else f"{ratio:.2f}x"
-        print(f"{case + '*' * untuned:<42}{factor:>7}  {times}{notes}", flush=True)
+        print(f"{case + '*' * untuned:<42}{factor:>7}  {details}", flush=True)
 
     def summarize(self) -> None:
         print(f"\n{'* = untuned set':<58}cases    mean (target)   least (target)")

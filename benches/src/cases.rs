@@ -13,8 +13,8 @@ use sparsefuse_cli::timing::{
     MatmulCase, Method, NormalMatrix, WeightForm, time_prune, time_spgemm,
 };
 
-use crate::Result;
 use crate::matrices::Source;
+use crate::{Result, sparse_cases};
 
 /// A case, and how to time it.
 #[derive(Debug, Deserialize)]
@@ -41,6 +41,20 @@ enum Case {
         shape: [usize; 2],
     },
     Spgemm {
+        source: Source,
+    },
+    Planned {
+        source: Source,
+    },
+    Scratch {
+        source: Source,
+    },
+    TopK {
+        source: Source,
+        k: usize,
+        keep_above: Option<f64>,
+    },
+    Triangles {
         source: Source,
     },
     /// The host's time for an 8 × 8 × 8 product into a given output.
@@ -98,6 +112,14 @@ impl Request {
             Case::Spgemm { source } => {
                 let timed = time_spgemm(device, &source.matrix()?, method)?;
                 json!({ "us": timed.median_us, "nnz": timed.nnz })
+            }
+            Case::Planned { source } => sparse_cases::planned(device, &source.matrix()?, method)?,
+            Case::Scratch { source } => sparse_cases::scratch(device, &source.matrix()?)?,
+            Case::TopK { source, k, keep_above } => {
+                sparse_cases::top_k(device, source.matrix()?, k, keep_above, method)?
+            }
+            Case::Triangles { source } => {
+                sparse_cases::triangles(device, &source.matrix()?, method)?
             }
             Case::Latency { dtype } => {
                 let us = with_element!(dtype.parse()?, T => match device {

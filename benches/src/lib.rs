@@ -4,6 +4,8 @@ pub mod cases;
 #[cfg(feature = "gemm-peer")]
 mod gemm_peer;
 pub mod matrices;
+mod names;
+mod sparse_cases;
 
 /// A result whose error is only ever printed.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

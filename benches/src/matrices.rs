@@ -8,7 +8,7 @@ use sparsefuse::prelude::*;
 
 use crate::Result;
 
-/// Where a matrix's pattern comes from.
+/// Where a matrix comes from.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(tag = "family", rename_all = "snake_case")]
 pub enum Source {
@@ -35,6 +35,16 @@ pub enum Source {
         /// Edges drawn for each row, on average.
         per_row: usize,
     },
+    /// Trigram TF-IDF vectors of made-up company names. These have their own values.
+    Names {
+        /// The number of rows.
+        count: usize,
+    },
+    /// Each edge of an undirected graph once, from its higher end, with the value 1.
+    LowerTriangle {
+        /// The graph's edges, in either direction.
+        of: Box<Source>,
+    },
     /// A Matrix Market file.
     File {
         /// Plain or gzipped.
@@ -43,7 +53,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// The pattern, with values from 0.5 to 1.5. No sum cancels, so every library keeps the same entries.
+    /// Most get values from 0.5 to 1.5. No sum cancels, so every library keeps the same entries.
     pub fn matrix(&self) -> Result<CsrMatrix<f64>> {
         let mut random = Rng::with_seed(1);
         let pattern = match *self {
@@ -52,6 +62,8 @@ impl Source {
                 columns.extend((0..per_row).map(|_| random.usize(..rows) as u32));
             })?,
             Self::Rmat { scale, per_row } => rmat(scale, per_row, &mut random)?,
+            Self::Names { count } => return crate::names::tf_idf(count, &mut random),
+            Self::LowerTriangle { ref of } => return lower_triangle(&of.matrix()?),
             Self::File { ref path } => sparsefuse::formats::matrix_market::read(path)?,
         };
         let shape = pattern.shape();
@@ -61,13 +73,44 @@ impl Source {
     }
 }
 
+/// The same matrix in f32.
+pub fn narrowed(matrix: CsrMatrix<f64>) -> Result<CsrMatrix<f32>> {
+    let shape = matrix.shape();
+    let (offsets, columns, values) = matrix.into_parts();
+    Ok(CsrMatrix::new(
+        shape,
+        offsets,
+        columns,
+        values.into_iter().map(|value| value as f32).collect(),
+    )?)
+}
+
+fn lower_triangle(graph: &CsrMatrix<f64>) -> Result<CsrMatrix<f64>> {
+    let both_ways = [graph, &graph.transpose()?];
+    square(graph.shape()[0].max(graph.shape()[1]), |row, columns| {
+        let mut lower = Vec::new();
+        for matrix in both_ways {
+            if let Some(&[start, end]) = matrix.offsets().get(row..row + 2) {
+                lower.extend(
+                    matrix.columns()[start as usize..end as usize]
+                        .iter()
+                        .filter(|&&column| (column as usize) < row),
+                );
+            }
+        }
+        lower.sort_unstable();
+        lower.dedup();
+        columns.append(&mut lower);
+    })
+}
+
 fn square(rows: usize, mut push_row: impl FnMut(usize, &mut Vec<u32>)) -> Result<CsrMatrix<f64>> {
     let (mut offsets, mut columns) = (vec![0], Vec::new());
     for row in 0..rows {
         push_row(row, &mut columns);
         offsets.push(columns.len() as u64);
     }
-    let values = vec![0.0; columns.len()];
+    let values = vec![1.0; columns.len()];
     Ok(CsrMatrix::new([rows, rows], offsets, columns, values)?)
 }
 
