@@ -120,3 +120,43 @@ fn repeats_of_16_bit_values_round_once() {
     let matrix = CsrMatrix::new([1, 1], vec![0, 3], vec![0; 3], values).unwrap();
     assert_eq!(matrix.values(), [f16::from_f32(2050.0)]);
 }
+
+#[test]
+fn triplets_in_any_order_give_the_sums_across_many_bands() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut rows, mut columns, mut values) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sums = std::collections::BTreeMap::new();
+    for _ in 0..200_000 {
+        // Row 7 alone is longer than a band.
+        let row = if random.u8(..4) == 0 { 7 } else { random.usize(3..900) };
+        let (column, value) = (random.i32(0..500), f64::from(random.i8(-9..9)));
+        *sums.entry((row, column as u32)).or_insert(0.0) += value;
+        rows.push(row);
+        columns.push(column);
+        values.push(value);
+    }
+    let matrix = CsrMatrix::from_triplets([1000, 500], &rows, &columns, &values).unwrap();
+    let spans = matrix.offsets().array_windows().enumerate();
+    let rows = spans.flat_map(|(row, &[start, end])| (start..end).map(move |_| row));
+    let places = rows.zip(matrix.columns().iter().copied());
+    assert!(places.zip(matrix.values().iter().copied()).eq(sums));
+}
+
+#[test]
+fn foreign_indices_out_of_range_are_named() {
+    let message =
+        |refused: sparsefuse_core::Result<CsrMatrix<f32>>| refused.unwrap_err().to_string();
+    for (refused, words) in [
+        (CsrMatrix::from_indices([2, 3], &[0, -1, 1], &[0], &[1.0]), "row 1 starting at -1"),
+        (CsrMatrix::from_indices([2, 3], &[0, 0, 1], &[-2i64], &[1.0]), "column -2 in row 1"),
+        (CsrMatrix::from_indices([1, 3], &[0, 1], &[1u64 << 32], &[1.0]), "column 4294967296"),
+        (CsrMatrix::from_indices([2, 3], &[1, 1, 1], &[0], &[1.0]), "row 0 starting at 1"),
+        (CsrMatrix::from_triplets([2, 3], &[0, 2], &[0, 0], &[1.0; 2]), "row 2 in triplet 1"),
+        (CsrMatrix::from_triplets([2, 3], &[0], &[-1], &[1.0]), "column -1 in triplet 0"),
+        (CsrMatrix::from_triplets([2, 3], &[0], &[0], &[]), "values: found 0 elements"),
+        (CsrMatrix::from_triplets([usize::MAX, 3], &[0], &[0], &[1.0]), "at most"),
+    ] {
+        let message = message(refused);
+        assert!(message.contains(words), "{message}");
+    }
+}

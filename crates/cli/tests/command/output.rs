@@ -17,6 +17,15 @@ fn with_earlier_output() -> Folder {
     folder
 }
 
+/// The command under a limit of the shell's `ulimit`.
+fn limited(folder: &Folder, limit: &str, args: &str) -> Command {
+    let (command, mut shell) = (folder.command(args), Command::new("sh"));
+    let script = format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\"");
+    shell.current_dir(&folder.0).args(["-c", &script]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell
+}
+
 #[test]
 fn an_input_is_never_replaced() {
     let folder = with_earlier_output();
@@ -34,16 +43,36 @@ fn a_failed_write_keeps_the_earlier_file() {
     let folder = with_earlier_output();
     let layers = ["a.weight", "b.weight", "c.weight"].map(|name| (name, &[64, 64][..]));
     crate::prune::write_model(&folder, &layers);
-    for args in ["spgemm column.mtx --transpose-b -o c.mtx", "prune in.safetensors -o c.mtx"] {
+    for args in [
+        "spgemm column.mtx --transpose-b -o c.mtx",
+        "spgemm column.mtx --transpose-b -o c.mtx --memory 20kB",
+        "prune in.safetensors -o c.mtx",
+    ] {
         // A limit on file size fails a write part of the way through, as a full disk does.
-        let (command, mut limited) = (folder.command(args), Command::new("sh"));
-        limited
-            .current_dir(&folder.0)
-            .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$0\" \"$@\""]);
-        limited.arg(command.get_program()).args(command.get_args());
-        folder.assert_fails(limited, "c.mtx: File too large");
+        folder.assert_fails(limited(&folder, "-f 8", args), "c.mtx: File too large");
         assert_eq!(folder.text("c.mtx"), "earlier");
     }
+}
+
+#[test]
+fn a_product_larger_than_memory_is_refused_whole_and_written_in_blocks() {
+    if crate::device_name() != "cpu" {
+        return eprintln!("skipped: a limit on the host's memory does not bind a GPU");
+    }
+    let folder = with_earlier_output();
+    let entries: String = (1..=3000).map(|row| format!("{row} 1 1\n")).collect();
+    folder.matrix("long.mtx", &format!("3000 1 3000\n{entries}"));
+    // The product takes 108 MB.
+    let within_64_mib = |options: &str| {
+        let mut command =
+            limited(&folder, "-d 65536", &format!("spgemm long.mtx --transpose-b {options}"));
+        command.env("RAYON_NUM_THREADS", "2");
+        command
+    };
+    folder.assert_fails(within_64_mib("-o c.mtx"), "--memory");
+    assert!(within_64_mib("-o c.mtx --memory 16MB").output().unwrap().status.success());
+    let text = folder.text("c.mtx");
+    assert!(text.lines().count() == 9_000_002 && text.ends_with("\n3000 3000 1\n"));
 }
 
 #[test]

@@ -7,6 +7,7 @@ fn with_operands() -> Folder {
     let folder = Folder::new();
     folder.matrix("a.mtx", "2 2 3\n1 1 1\n1 2 -1\n2 2 0.1\n");
     folder.matrix("b.mtx", "2 3 4\n1 1 1\n1 3 2\n2 1 1\n2 2 3\n");
+    folder.matrix("m.mtx", "2 3 4\n1 1 0\n1 2 1e300\n2 1 1\n2 3 1\n");
     folder
 }
 
@@ -20,12 +21,35 @@ fn products_are_written_sorted_with_round_trip_digits() {
         ("a.mtx b.mtx --algorithm esc", a_times_b),
         ("a.mtx b.mtx --algorithm hash", a_times_b),
         ("a.mtx b.mtx --drop-tolerance 2", "2 3 2\n1 2 -3\n1 3 2\n"),
+        ("a.mtx b.mtx --keep-above 0.1", "2 3 2\n1 3 2\n2 2 0.30000000000000004\n"),
+        ("a.mtx b.mtx --keep-above -3 --drop-tolerance 1", "2 3 1\n1 3 2\n"),
+        ("a.mtx b.mtx --top-k 1", "2 3 2\n1 3 2\n2 2 0.30000000000000004\n"),
+        ("a.mtx b.mtx --top-k 0", "2 3 0\n"),
+        ("a.mtx b.mtx --mask m.mtx", "2 3 3\n1 1 0\n1 2 -3\n2 1 0.1\n"),
+        ("a.mtx b.mtx --top-k 1 --mask m.mtx --memory 1", "2 3 2\n1 1 0\n2 1 0.1\n"),
+        ("a.mtx b.mtx --memory 2GiB", a_times_b),
         ("b.mtx --transpose-b", "2 2 4\n1 1 5\n1 2 1\n2 1 1\n2 2 10\n"),
         ("a.mtx --dtype bf16 --drop-tolerance 0.5", "2 2 2\n1 1 1\n1 2 -1.1015625\n"),
     ] {
         folder.run(&format!("spgemm {args} -o c.mtx"));
         let banner = "%%MatrixMarket matrix coordinate real general";
         assert_eq!(folder.text("c.mtx"), format!("{banner}\n{expected}"), "{args}");
+    }
+}
+
+#[test]
+fn a_product_in_blocks_is_the_same_file() {
+    let folder = Folder::new();
+    let entry = |index: usize| format!("{} {} {}\n", index % 300 + 1, index % 7 + 1, index % 5);
+    folder.matrix("a.mtx", &format!("310 7 700\n{}", (0..700).map(entry).collect::<String>()));
+    for filters in ["--algorithm auto", "--keep-above 3", "--top-k 200"] {
+        let product = format!("spgemm a.mtx --transpose-b {filters}");
+        folder.run(&format!("{product} -o whole.mtx"));
+        folder.run(&format!("{product} --memory 400kB -o blocks.mtx"));
+        assert!(folder.text("blocks.mtx") == folder.text("whole.mtx"), "{filters}");
+        folder.run(&format!("{product} --memory 400kB -o blocks.mtx.gz"));
+        let read = |name| matrix_market::read::<f64>(folder.path(name)).unwrap();
+        assert!(read("blocks.mtx.gz") == read("whole.mtx"), "{filters}");
     }
 }
 
@@ -49,4 +73,11 @@ fn bad_input_is_named() {
     folder.assert_refuses("spgemm a.mtx -o missing/", "missing/: ");
     folder.assert_refuses("spgemm b.mtx -o c.mtx", "2 × 3 by 2 × 3; --transpose-b would fit");
     folder.assert_refuses("spgemm a.mtx -o c.mtx --drop-tolerance -1", "expected 0 or more");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --keep-above nan", "expected a number");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --top-k many", "--top-k");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --mask m.mtx", "mask: found shape [2, 3]");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --mask bad.mtx", "bad.mtx: line 3");
+    folder.assert_refuses("spgemm a.mtx b.mtx -o m.mtx --mask m.mtx", "an input");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --memory 0", "500MB");
+    folder.assert_refuses("spgemm a.mtx -o c.mtx --memory lots", "500MB");
 }

@@ -21,4 +21,4 @@ mod text;
 mod write;
 
 pub use read::{read, read_from};
-pub use write::{Compression, write, write_to};
+pub use write::{BlockWriter, Compression, write, write_to};

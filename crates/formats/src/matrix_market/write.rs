@@ -6,8 +6,8 @@ use std::path::Path;
 
 use flate2::write::GzEncoder;
 use rayon::prelude::*;
-use sparsefuse_core::Element;
-use sparsefuse_ops_sparse::CsrMatrix;
+use sparsefuse_core::{Device, Element, Error};
+use sparsefuse_ops_sparse::{Csr, CsrMatrix};
 
 use crate::error::{naming, reserve};
 use crate::{OutputFile, Result};
@@ -57,21 +57,82 @@ pub fn write<T: Element>(path: impl AsRef<Path>, matrix: &CsrMatrix<T>) -> Resul
 
 /// As [`write()`], to any stream.
 pub fn write_to<T: Element>(
-    mut sink: impl Write + Send,
+    sink: impl Write + Send,
     matrix: &CsrMatrix<T>,
     compression: Compression,
 ) -> Result<()> {
-    let ([rows, columns], nnz) = (matrix.shape(), matrix.nnz());
-    let header = format!("%%MatrixMarket matrix coordinate real general\n{rows} {columns} {nnz}\n");
-    let format = |entries, text: &mut Vec<u8>| format_entries(matrix, entries, text);
-    write_pieces(&mut sink, header.into_bytes(), nnz, &format, compression)
+    let mut writer = BlockWriter::new(sink, matrix.shape(), matrix.nnz() as u64, compression)?;
+    writer.write_rows(matrix.offsets(), matrix.columns(), matrix.values())?;
+    writer.finish()
+}
+
+/// Writes a matrix that comes as consecutive blocks of rows, so that it need not fit in memory.
+///
+/// The text is that of [`write_to`]. It starts with the number of entries, which
+/// [`RowBlocks::nnz`](sparsefuse_ops_sparse::RowBlocks::nnz) gives for a product.
+#[derive(Debug)]
+pub struct BlockWriter<W> {
+    sink: W,
+    compression: Compression,
+    shape: [usize; 2],
+    nnz: u64,
+    /// The rows and entries so far.
+    written: (usize, u64),
+}
+
+impl<W: Write + Send> BlockWriter<W> {
+    /// Writes the header of a matrix with `nnz` entries in all.
+    pub fn new(mut sink: W, shape: [usize; 2], nnz: u64, compression: Compression) -> Result<Self> {
+        let ([rows, columns], banner) = (shape, "%%MatrixMarket matrix coordinate real general");
+        let mut header = format!("{banner}\n{rows} {columns} {nnz}\n").into_bytes();
+        compression.apply(&mut header)?;
+        sink.write_all(&header)?;
+        Ok(Self { sink, compression, shape, nnz, written: (0, 0) })
+    }
+
+    /// Writes the next rows. A block on the CPU is not copied, and one on a GPU is read back.
+    pub fn write<T: Element, D: Device>(&mut self, block: &Csr<T, D>) -> Result<()> {
+        let (device, [rows, width]) = (block.device(), block.shape());
+        if width != self.shape[1] {
+            let found = format_args!("{width} columns");
+            return Err(Error::invalid("block", found, self.shape[1]).into());
+        }
+        self.write_rows::<T>(
+            &device.read(block.offsets(), 0..rows + 1)?,
+            &device.read(block.columns(), 0..block.nnz())?,
+            &device.read(block.values(), 0..block.nnz())?,
+        )
+    }
+
+    /// Flushes the sink. It is an error if the blocks do not add up to what the header says.
+    pub fn finish(mut self) -> Result<()> {
+        let declared = (self.shape[0], self.nnz);
+        if self.written != declared {
+            let [found, expected] = [self.written, declared]
+                .map(|(rows, entries)| format!("{rows} rows with {entries} entries"));
+            return Err(Error::invalid("blocks", found, expected).into());
+        }
+        Ok(self.sink.flush()?)
+    }
+
+    fn write_rows<T: Element>(
+        &mut self,
+        offsets: &[u64],
+        columns: &[u32],
+        values: &[T],
+    ) -> Result<()> {
+        let rows = Rows { before: self.written.0, offsets, columns, values };
+        let format = |entries, text: &mut Vec<u8>| rows.format(entries, text);
+        write_pieces(&mut self.sink, columns.len(), &format, self.compression)?;
+        self.written = (rows.before + offsets.len() - 1, self.written.1 + columns.len() as u64);
+        Ok(())
+    }
 }
 
 type Format<'a> = dyn Fn(Range<usize>, &mut Vec<u8>) + Sync + 'a;
 
 fn write_pieces(
     sink: &mut (dyn Write + Send),
-    mut header: Vec<u8>,
     nnz: usize,
     format: &Format<'_>,
     compression: Compression,
@@ -79,8 +140,7 @@ fn write_pieces(
     let batch_entries = PIECE * PIECES_PER_THREAD * rayon::current_num_threads();
     let mut write_batch =
         |texts: &[Vec<u8>]| texts.iter().try_for_each(|text| sink.write_all(text));
-    compression.apply(&mut header)?;
-    let (mut ready, mut next) = (vec![header], Vec::new());
+    let (mut ready, mut next) = (Vec::new(), Vec::new());
     for batch_start in (0..nnz).step_by(batch_entries) {
         next.resize_with(batch_entries.min(nnz - batch_start).div_ceil(PIECE), Vec::new);
         let format_piece = |(piece, text): (usize, &mut Vec<u8>)| {
@@ -99,32 +159,41 @@ fn write_pieces(
         formatted?;
         std::mem::swap(&mut ready, &mut next);
     }
-    write_batch(&ready)?;
-    Ok(sink.flush()?)
+    Ok(write_batch(&ready)?)
 }
 
-fn format_entries<T: Element>(matrix: &CsrMatrix<T>, entries: Range<usize>, text: &mut Vec<u8>) {
-    let (mut row_digits, mut digits) = (itoa::Buffer::new(), itoa::Buffer::new());
-    let mut real_digits = zmij::Buffer::new();
-    let offsets = matrix.offsets();
-    let mut start = entries.start;
-    let mut row = offsets.partition_point(|&offset| offset <= start as u64);
-    while start < entries.end {
-        // Counted from 1, a row is the index of its own end.
-        let end = entries.end.min(offsets[row] as usize);
-        let row_text = row_digits.format(row).as_bytes();
-        for (column, value) in matrix.columns()[start..end].iter().zip(&matrix.values()[start..]) {
-            text.extend_from_slice(row_text);
-            text.push(b' ');
-            text.extend_from_slice(digits.format(column + 1).as_bytes());
-            text.push(b' ');
-            let value = value.to_f64();
-            let whole = value as i32;
-            let is_whole = f64::from(whole).to_bits() == value.to_bits();
-            let value = if is_whole { digits.format(whole) } else { real_digits.format(value) };
-            text.extend_from_slice(value.as_bytes());
-            text.push(b'\n');
+/// Valid CSR arrays, and how many rows of the file come before them.
+struct Rows<'a, T> {
+    before: usize,
+    offsets: &'a [u64],
+    columns: &'a [u32],
+    values: &'a [T],
+}
+
+impl<T: Element> Rows<'_, T> {
+    fn format(&self, entries: Range<usize>, text: &mut Vec<u8>) {
+        let (mut row_digits, mut digits) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let mut real_digits = zmij::Buffer::new();
+        let &Self { before, offsets, columns, values } = self;
+        let mut start = entries.start;
+        let mut row = offsets.partition_point(|&offset| offset <= start as u64);
+        while start < entries.end {
+            // Counted from 1, a row is the index of its own end.
+            let end = entries.end.min(offsets[row] as usize);
+            let row_text = row_digits.format(before + row).as_bytes();
+            for (column, value) in columns[start..end].iter().zip(&values[start..]) {
+                text.extend_from_slice(row_text);
+                text.push(b' ');
+                text.extend_from_slice(digits.format(column + 1).as_bytes());
+                text.push(b' ');
+                let value = value.to_f64();
+                let whole = value as i32;
+                let is_whole = f64::from(whole).to_bits() == value.to_bits();
+                let value = if is_whole { digits.format(whole) } else { real_digits.format(value) };
+                text.extend_from_slice(value.as_bytes());
+                text.push(b'\n');
+            }
+            (start, row) = (end, row + 1);
         }
-        (start, row) = (end, row + 1);
     }
 }

@@ -8,6 +8,9 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use same_file::{Handle, is_same_file};
 
+/// The length of a [`share_bar`].
+pub const WHOLE: u64 = 1 << 20;
+
 /// Prints `text` and a line end on standard output.
 pub fn print(text: &str) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
@@ -62,6 +65,11 @@ pub fn byte_counter(task: String, total: Option<u64>) -> ProgressBar {
         None => "{spinner} {msg} {bytes} {elapsed}",
     };
     progress(task, total, template)
+}
+
+/// Shows how much of `task` is done, out of [`WHOLE`].
+pub fn share_bar(task: String) -> ProgressBar {
+    progress(task, Some(WHOLE), "{spinner} {msg} {wide_bar} {percent}%, {eta} left")
 }
 
 fn progress(task: String, total: Option<u64>, template: &str) -> ProgressBar {

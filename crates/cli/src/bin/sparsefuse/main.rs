@@ -48,7 +48,7 @@ enum Command {
 fn run(Cli { command, device, dtype }: Cli) -> Result<()> {
     match command {
         Command::Devices => devices::list(device),
-        Command::Spgemm(args) => args.run(&AnyDevice::open(device)?, dtype),
+        Command::Spgemm(args) => args.run(AnyDevice::open(device)?, dtype),
         Command::Prune(args) => args.run(&AnyDevice::open(device)?, dtype),
         Command::Bench(args) => args.run(&AnyDevice::open(device)?, dtype),
     }

@@ -1,16 +1,24 @@
 //! `sparsefuse spgemm`.
 
+use std::io::Write;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use sparsefuse::formats::OutputFile;
-use sparsefuse::formats::matrix_market::{self, Compression};
-use sparsefuse::{Algorithm, Backend, CsrMatrix, DType, Element, SpgemmExt, with_element};
+use sparsefuse::formats::matrix_market::{self, BlockWriter, Compression};
+use sparsefuse::formats::{FileError, OutputFile};
+use sparsefuse::prelude::*;
+use sparsefuse::with_element;
 
 use crate::console::{self, Destination};
 
 pub const DEFAULT_DTYPE: DType = DType::F64;
+
+/// Of `--memory`, one part in this many is the library's budget for blocks, and one in that many
+/// holds freed blocks for reuse. The rest is for scratch, text, and the host's copy of a GPU's block.
+const RESULT_PARTS: usize = 2;
+const POOL_PARTS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,9 +42,34 @@ pub struct Args {
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_hyphen_values = true)]
     drop_tolerance: f64,
 
+    /// Keep only entries greater than T
+    #[arg(long, value_name = "T", allow_hyphen_values = true)]
+    keep_above: Option<f64>,
+
+    /// Keep only the K greatest entries of each row
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+
+    /// Keep only the entries that M has too
+    #[arg(long, value_name = "M.mtx")]
+    mask: Option<PathBuf>,
+
     /// Force one accumulator for every row
     #[arg(long, default_value = "auto", value_parser = algorithm_parser())]
     algorithm: Algorithm,
+
+    /// Compute and write in blocks that take at most this much memory beside the operands
+    ///
+    /// A number of bytes, or one with a unit: 500MB, 2GiB.
+    #[arg(long, value_name = "BYTES", value_parser = parse_memory)]
+    memory: Option<usize>,
+}
+
+fn parse_memory(text: &str) -> Result<usize> {
+    match parse_size::parse_size(text) {
+        Ok(bytes @ 1..) => Ok(bytes.try_into().unwrap_or(usize::MAX)),
+        _ => Err(anyhow!("expected a size above 0, such as 1000000, 500MB or 2GiB")),
+    }
 }
 
 fn algorithm_parser() -> impl TypedValueParser<Value = Algorithm> {
@@ -53,48 +86,136 @@ pub fn read<T: Element>(path: &Path) -> Result<CsrMatrix<T>> {
 }
 
 impl Args {
-    pub fn run(&self, device: &impl Backend, dtype: Option<DType>) -> Result<()> {
-        let destination = Destination::new(
-            &self.output,
-            [&self.a].into_iter().chain(&self.b).map(|path| &**path),
-        )?;
+    pub fn run(&self, device: AnyDevice, dtype: Option<DType>) -> Result<()> {
+        let inputs = [&self.a].into_iter().chain(&self.b).chain(&self.mask);
+        let destination = Destination::new(&self.output, inputs.map(|path| &**path))?;
         // Opened first, so that a bad path fails before the work and not after it.
         let mut file = OutputFile::create(destination.path)?;
-        let ([rows, columns], nnz) = with_element!(dtype.unwrap_or(DEFAULT_DTYPE), T => {
-            let product = self.multiply::<T>(device)?;
-            let counter = console::byte_counter(format!("writing {}", self.output.display()), None);
-            let compression = Compression::for_path(&self.output);
-            matrix_market::write_to(counter.wrap_write(&mut file), &product, compression)
-                .map_err(|error| error.in_file(&self.output))?;
-            file.commit()?;
-            (product.shape(), product.nnz())
-        });
+        let device = match (device, self.memory) {
+            (AnyDevice::Cpu(_), Some(bytes)) => {
+                AnyDevice::Cpu(Cpu::with_pool_limit(bytes / POOL_PARTS))
+            }
+            (device, _) => device,
+        };
+        let ([rows, columns], nnz) = with_element!(dtype.unwrap_or(DEFAULT_DTYPE), T => self.multiply::<T>(&device, &mut file)?);
+        file.commit()?;
         let (output, device) = (self.output.display(), device.name());
         destination.report(&format!("{output}: {rows} × {columns}, {nnz} entries, on {device}"))
     }
 
-    fn multiply<T: Element>(&self, device: &impl Backend) -> Result<CsrMatrix<T>> {
-        let a = read::<T>(&self.a)?;
-        let mut b = self.b.as_deref().map(read).transpose()?;
-        if self.transpose_b {
-            b = Some(b.as_ref().unwrap_or(&a).transpose()?);
+    /// Writes the product, and returns its shape and its number of entries.
+    fn multiply<T: Element>(
+        &self,
+        device: &AnyDevice,
+        file: &mut OutputFile,
+    ) -> Result<([usize; 2], u64)> {
+        let a = device.upload_csr(&read::<T>(&self.a)?)?;
+        let b = self.b.as_deref().map(|path| anyhow::Ok(device.upload_csr(&read::<T>(path)?)?));
+        let b = b.transpose()?;
+        let b = b.as_ref().unwrap_or(&a);
+        let b = if self.transpose_b { b.t() } else { b.view() };
+        self.check_shapes(a.shape(), b.shape())?;
+        // Its values are not used, so they take the least room.
+        let mask =
+            self.mask.as_deref().map(|path| anyhow::Ok(device.upload_csr(&read::<f16>(path)?)?));
+        let mask = mask.transpose()?;
+
+        let mut product =
+            device.spgemm(&a, b).algorithm(self.algorithm).drop_tolerance(self.drop_tolerance);
+        if let Some(mask) = &mask {
+            product = product.mask(mask);
         }
-        let ([rows, inner], [b_rows, columns]) = (a.shape(), b.as_ref().unwrap_or(&a).shape());
+        if let Some(threshold) = self.keep_above {
+            product = product.keep_above(threshold);
+        }
+        if let Some(k) = self.top_k {
+            product = product.top_k(k);
+        }
+        if let Some(bytes) = self.memory {
+            product = product.memory_budget(bytes.div_ceil(RESULT_PARTS));
+        }
+        // A filtered product may take long and still be small, so it needs the progress of blocks.
+        let is_filtered = mask.is_some()
+            || self.drop_tolerance > 0.0
+            || self.keep_above.is_some()
+            || self.top_k.is_some();
+        if self.memory.is_some() || is_filtered {
+            self.write_in_blocks(product, device, file)
+        } else {
+            self.write_whole(&product, device, file)
+        }
+    }
+
+    fn check_shapes(&self, [rows, inner]: [usize; 2], [b_rows, columns]: [usize; 2]) -> Result<()> {
         let hint = match (inner == columns, self.transpose_b) {
             (true, false) => "; --transpose-b would fit",
             (true, true) => "; they fit without --transpose-b",
             (false, _) => "",
         };
         ensure!(inner == b_rows, "cannot multiply {rows} × {inner} by {b_rows} × {columns}{hint}");
+        Ok(())
+    }
 
-        let _spinner = console::spinner(format!("multiplying on {}", device.name()));
-        let upload = |matrix: CsrMatrix<T>| device.upload_csr(&matrix);
-        let (a, b) = (upload(a)?, b.map(upload).transpose()?);
-        let product = device.spgemm(&a, b.as_ref().unwrap_or(&a));
-        Ok(product
-            .algorithm(self.algorithm)
-            .drop_tolerance(self.drop_tolerance)
-            .run()?
-            .to_host()?)
+    fn write_whole<T: Element>(
+        &self,
+        product: &Spgemm<T, AnyDevice>,
+        device: &AnyDevice,
+        file: &mut OutputFile,
+    ) -> Result<([usize; 2], u64)> {
+        let spinner = console::spinner(format!("multiplying on {}", device.name()));
+        let matrix = product.run().map_err(|error| match error {
+            Error::OutOfMemory { .. } => {
+                anyhow!("{error}; --memory BYTES writes the product in blocks")
+            }
+            _ => error.into(),
+        })?;
+        drop(spinner);
+        let (shape, nnz) = (matrix.shape(), matrix.nnz() as u64);
+        let counter = console::byte_counter(format!("writing {}", self.output.display()), None);
+        self.write(counter.wrap_write(file), shape, nnz, [Ok(matrix)])?;
+        Ok((shape, nnz))
+    }
+
+    fn write_in_blocks<T: Element>(
+        &self,
+        product: Spgemm<T, AnyDevice>,
+        device: &AnyDevice,
+        file: &mut OutputFile,
+    ) -> Result<([usize; 2], u64)> {
+        let bar = console::share_bar(format!("multiplying on {}", device.name()));
+        let report = |done: f64| {
+            bar.set_position((done * console::WHOLE as f64) as u64);
+            ControlFlow::Continue(())
+        };
+        let mut blocks = product.progress(&report).blocks()?;
+        let (shape, nnz) = (blocks.shape(), blocks.nnz()?);
+        bar.finish_and_clear();
+
+        let bar = console::share_bar(format!("writing {}", self.output.display()));
+        bar.set_length(nnz);
+        let mut last = 0;
+        let matrices = blocks.map(|block| {
+            let matrix = block?.matrix;
+            bar.inc(std::mem::replace(&mut last, matrix.nnz() as u64));
+            Ok(matrix)
+        });
+        self.write(file, shape, nnz, matrices)?;
+        Ok((shape, nnz))
+    }
+
+    fn write<T: Element>(
+        &self,
+        sink: impl Write + Send,
+        shape: [usize; 2],
+        nnz: u64,
+        blocks: impl IntoIterator<Item = sparsefuse::Result<Csr<T, AnyDevice>>>,
+    ) -> Result<()> {
+        let in_output = |error: FileError| error.in_file(&self.output);
+        let compression = Compression::for_path(&self.output);
+        let mut writer = BlockWriter::new(sink, shape, nnz, compression).map_err(in_output)?;
+        for block in blocks {
+            writer.write(&block?).map_err(in_output)?;
+        }
+        Ok(writer.finish().map_err(in_output)?)
     }
 }
