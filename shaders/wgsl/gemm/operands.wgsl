@@ -1,6 +1,6 @@
 // Which tile a workgroup computes, and how it reads A and the weights: as rows of chunks along K.
 // A unit of weights is one load's worth, and stands for UNIT_CHUNKS dense chunks. Reads outside the
-// job give zeros.
+// job repeat its last row or chunk, since a branch around a load would keep the next from starting.
 
 #include gemm/params
 #include gemm/epilogue
@@ -21,6 +21,10 @@ struct Job {
 const BAND = 16u;
 
 fn job_of(group: u32) -> Job {
+    // One row of tiles needs none of the divisions, which a short job would notice.
+    if p.groups == p.tiles_n {
+        return Job(0u, 0u, 0u, group * TILE_N, 0u, p.chunks);
+    }
     let tiles = p.tiles_m * p.tiles_n;
     let band = group % tiles / (BAND * p.tiles_n);
     let in_band = group % tiles % (BAND * p.tiles_n);
@@ -38,11 +42,7 @@ fn job_of(group: u32) -> Job {
 }
 
 fn read_a(job: Job, row: u32, chunk: u32) -> vec4<u32> {
-    var bits = vec4(0u);
-    if job.row + row < p.m && chunk < job.end {
-        bits = a[index_of(p.a, job.batch, job.row + row, 0u) + chunk];
-    }
-    return bits;
+    return a[index_of(p.a, job.batch, min(job.row + row, p.m - 1u), 0u) + min(chunk, job.end - 1u)];
 }
 
 #if SPARSE
@@ -50,6 +50,7 @@ fn read_a(job: Job, row: u32, chunk: u32) -> vec4<u32> {
 
 struct Unit {
     kept: vec4<u32>,
+    // The whole word that has this unit's masks.
     masks: u32,
 }
 
@@ -69,16 +70,13 @@ fn dense_chunks(unit: Unit, chunk: u32) -> array<Unit, 1> {
 @group(0) @binding(2 + $s) var<storage, read> weights_$s: array<vec4<u32>>;
 
 fn read_weights_$s(job: Job, row: u32, chunk: u32) -> Unit {
-    var unit = Unit();
-    if job.column + row < p.n && chunk < job.end {
-        let start = index_of(p.weights[$s], job.batch, job.column + row, 0u);
+    let start = index_of(p.weights[$s], job.batch, min(job.column + row, p.n - 1u), 0u);
+    let unit = min(chunk, job.end - 1u) / UNIT_CHUNKS;
 #if SPARSE
-        let place = mask_place(chunk / 2u / WORD_UNITS);
-        unit = Unit(weights_$s[start + unit_chunk(chunk / 2u)], weights_$s[start + place.x][place.y]);
+    let place = mask_place(unit / WORD_UNITS);
+    return Unit(weights_$s[start + unit_chunk(unit)], weights_$s[start + place.x][place.y]);
 #else
-        unit = weights_$s[start + chunk];
+    return weights_$s[start + unit];
 #end
-    }
-    return unit;
 }
 #end

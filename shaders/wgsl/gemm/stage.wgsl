@@ -25,20 +25,14 @@ fn in_tile(load: u32, per_row: u32, rows: u32) -> bool {
 }
 
 fn fetch(job: Job, chunk: u32) -> Fetched {
-    var fetched = Fetched();
+    var fetched: Fetched;
 #for l in WEIGHT_LOADS
-    if in_tile($l, TILE_UNITS, TILE_N) {
-        let at = spot($l, TILE_UNITS);
 #for s in SIDES
-        fetched.weights[$s][$l] = read_weights_$s(job, at.x, chunk + at.y);
+    fetched.weights[$s][$l] = read_weights_$s(job, spot($l, TILE_UNITS).x, chunk + spot($l, TILE_UNITS).y);
 #end
-    }
 #end
 #for l in A_LOADS
-    if in_tile($l, TILE_CHUNKS, TILE_M) {
-        let at = spot($l, TILE_CHUNKS);
-        fetched.a[$l] = read_a(job, at.x, chunk + at.y);
-    }
+    fetched.a[$l] = read_a(job, spot($l, TILE_CHUNKS).x, chunk + spot($l, TILE_CHUNKS).y);
 #end
     return fetched;
 }
@@ -57,32 +51,93 @@ fn stash(fetched: Fetched, chunk: u32, buffer: u32) {
 #end
 #for l in A_LOADS
     if in_tile($l, TILE_CHUNKS, TILE_M) {
-        let at = spot($l, TILE_CHUNKS);
-        put(buffer, at.x, at.y, fetched.a[$l]);
+        put(buffer, spot($l, TILE_CHUNKS).x, spot($l, TILE_CHUNKS).y, fetched.a[$l]);
+    }
+#end
+}
+
+// Zeros the part of a last step that lies past the job's end.
+fn trim(job: Job, chunk: u32, buffer: u32) {
+#if EVEN
+#else
+    if chunk + TILE_CHUNKS > job.end {
+        workgroupBarrier();
+        for (var index = thread; index < TILE_ROWS * TILE_CHUNKS; index += THREADS) {
+            if chunk + index % TILE_CHUNKS >= job.end {
+                put(buffer, index / TILE_CHUNKS, index % TILE_CHUNKS, vec4(0u));
+            }
+        }
     }
 #end
 }
 
 fn multiply(job: Job) {
-#for d in AHEAD
-    var fetched_$d = fetch(job, job.start + $d * TILE_CHUNKS);
-#end
+    if job.start >= job.end {
+        return;
+    }
     var buffer = 0u;
-    var chunk = job.start;
-    loop {
-#for d in AHEAD
-        if chunk >= job.end {
-            break;
-        }
-        stash(fetched_$d, chunk, buffer);
+#if INLOOP
+    stash(fetch(job, job.start), job.start, 0u);
+    for (var chunk = job.start; chunk < job.end; chunk += TILE_CHUNKS) {
+        trim(job, chunk, buffer);
         workgroupBarrier();
-        fetched_$d = fetch(job, chunk + AHEAD * TILE_CHUNKS);
+        let fetched = fetch(job, chunk + TILE_CHUNKS);
         accumulate(buffer);
         if BUFFERS == 1u {
             workgroupBarrier();
         }
         buffer = (buffer + 1u) % BUFFERS;
-        chunk += TILE_CHUNKS;
+        stash(fetched, chunk + TILE_CHUNKS, buffer);
+    }
+#elif EARLY
+    var fetched = fetch(job, job.start);
+    var next = fetched;
+    for (var chunk = job.start; chunk < job.end; chunk += TILE_CHUNKS) {
+        if EARLY == 1u || chunk + TILE_CHUNKS < job.end {
+            next = fetch(job, chunk + TILE_CHUNKS);
+        }
+        stash(fetched, chunk, buffer);
+        trim(job, chunk, buffer);
+        workgroupBarrier();
+        accumulate(buffer);
+        if BUFFERS == 1u {
+            workgroupBarrier();
+        }
+        buffer = (buffer + 1u) % BUFFERS;
+        fetched = next;
+    }
+#elif BURST
+    for (var chunk = job.start; chunk < job.end; chunk += AHEAD * TILE_CHUNKS) {
+#for d in AHEAD
+        let fetched_$d = fetch(job, chunk + $d * TILE_CHUNKS);
+#end
+#for d in AHEAD
+        stash(fetched_$d, chunk + $d * TILE_CHUNKS, buffer);
+        trim(job, chunk + $d * TILE_CHUNKS, buffer);
+        workgroupBarrier();
+        accumulate(buffer);
+        if BUFFERS == 1u {
+            workgroupBarrier();
+        }
+        buffer = (buffer + 1u) % BUFFERS;
 #end
     }
+#else
+#for d in AHEAD
+    var fetched_$d = fetch(job, job.start + $d * TILE_CHUNKS);
+#end
+    for (var chunk = job.start; chunk < job.end; chunk += AHEAD * TILE_CHUNKS) {
+#for d in AHEAD
+        stash(fetched_$d, chunk + $d * TILE_CHUNKS, buffer);
+        trim(job, chunk + $d * TILE_CHUNKS, buffer);
+        workgroupBarrier();
+        fetched_$d = fetch(job, chunk + (AHEAD + $d) * TILE_CHUNKS);
+        accumulate(buffer);
+        if BUFFERS == 1u {
+            workgroupBarrier();
+        }
+        buffer = (buffer + 1u) % BUFFERS;
+#end
+    }
+#end
 }

@@ -1,6 +1,6 @@
 // Few tokens, where reading the weights is all the cost. A workgroup takes COLUMN_QUADS fours of
-// weight rows and TILE_M tokens. Its threads lie along K, load straight into registers, UNROLL
-// units of each row at once, and add their sums together at the end.
+// weight rows and TILE_M tokens. Its threads lie along K, load one unit of each row straight
+// into registers, and add their sums together at the end.
 
 #include gemm/operands
 
@@ -9,15 +9,39 @@ const STRIDE = THREADS * UNIT_CHUNKS;
 
 var<private> sums: array<Sums, RESULTS>;
 
-fn add_dot(sum: Real, left: vec4<u32>, right: vec4<u32>) -> Real {
-    let tokens = widen_chunk(left);
-    let weights = widen_chunk(right);
+alias Tokens = array<array<Real, CHUNK>, UNIT_CHUNKS>;
+
+#if PICKS
+// Each kept weight picks its token, which is less work than expanding the weights.
+fn add_dot(sum: Real, tokens: Tokens, unit: Unit, chunk: u32) -> Real {
+    let kept = widen_chunk(unit.kept);
+    let masks = unit_masks(unit.masks, chunk / 2u);
     var total = sum;
-#for e in CHUNK
-    total = fma(tokens[$e], weights[$e], total);
+#for g in UNIT_GROUPS
+    {
+#for i in 0 1 2 3
+        let x_$i = tokens[(4 * $g + $i) / CHUNK][(4 * $g + $i) % CHUNK];
+        let has_$i = (masks & (1u << (4 * $g + $i))) != 0u;
+#end
+        total = fma(select(select(x_2, x_1, has_1), x_0, has_0), kept[2 * $g], total);
+        total = fma(select(select(x_1, x_2, has_2), x_3, has_3), kept[2 * $g + 1], total);
+    }
 #end
     return total;
 }
+#else
+fn add_dot(sum: Real, tokens: Tokens, unit: Unit, chunk: u32) -> Real {
+    let dense = dense_chunks(unit, chunk);
+    var total = sum;
+#for h in UNIT_CHUNKS
+    let widened_$h = widen_chunk(dense[$h]);
+#for e in CHUNK
+    total = fma(tokens[$h][$e], widened_$h[$e], total);
+#end
+#end
+    return total;
+}
+#end
 
 alias Units = array<array<array<Unit, 4>, COLUMN_QUADS>, SIDES>;
 
@@ -34,22 +58,18 @@ fn fetch(job: Job, chunk: u32) -> Units {
 }
 
 fn accumulate(job: Job, chunk: u32, units: Units) {
-#for h in UNIT_CHUNKS
 #for i in TILE_M
-    let a_$h_$i = read_a(job, $i, chunk + $h);
+    var tokens_$i: Tokens;
+#for h in UNIT_CHUNKS
+    tokens_$i[$h] = widen_chunk(select(vec4(0u), read_a(job, $i, chunk + $h), $h == 0 || chunk + $h < job.end));
 #end
 #end
 #for s in SIDES
 #for j in COLUMN_QUADS
 #for r in 0 1 2 3
-    {
-        let dense = dense_chunks(units[$s][$j][$r], chunk);
-#for h in UNIT_CHUNKS
 #for i in TILE_M
-        sums[$i * COLUMN_QUADS + $j][$s][$r] = add_dot(sums[$i * COLUMN_QUADS + $j][$s][$r], a_$h_$i, dense[$h]);
+    sums[$i * COLUMN_QUADS + $j][$s][$r] = add_dot(sums[$i * COLUMN_QUADS + $j][$s][$r], tokens_$i, units[$s][$j][$r], chunk);
 #end
-#end
-    }
 #end
 #end
 #end
@@ -109,17 +129,25 @@ fn gather() -> Sums {
 
 fn run(group: u32) {
     let job = job_of(group);
-    let row = select(job.row + thread / COLUMN_QUADS, p.m, thread >= RESULTS);
-    let column = job.column + thread % COLUMN_QUADS * 4u;
-    let terms = read_terms(job.batch, row, column);
-    for (var start = job.start; start < job.end; start += UNROLL * STRIDE) {
-        let chunk = start + thread * UNIT_CHUNKS;
-#for u in UNROLL
-        let units_$u = fetch(job, chunk + $u * STRIDE);
-#end
-#for u in UNROLL
-        accumulate(job, chunk + $u * STRIDE, units_$u);
-#end
+    var chunk = job.start + thread * UNIT_CHUNKS;
+#if PIPELINED
+    if chunk < job.end {
+        var units = fetch(job, chunk);
+        for (; chunk < job.end; chunk += STRIDE) {
+            let next = fetch(job, chunk + STRIDE);
+            accumulate(job, chunk, units);
+            units = next;
+        }
     }
-    finish(job.part, job.batch, row, column, gather(), terms);
+#else
+    for (; chunk < job.end; chunk += STRIDE) {
+        accumulate(job, chunk, fetch(job, chunk));
+    }
+#end
+    let total = gather();
+    if thread < RESULTS {
+        let row = job.row + thread / COLUMN_QUADS;
+        let column = job.column + thread % COLUMN_QUADS * 4u;
+        finish(job.part, job.batch, row, column, total, read_terms(job.batch, row, column));
+    }
 }

@@ -74,7 +74,7 @@ struct Kernel {
 const KERNELS: [Kernel; 7] = [
     Kernel {
         name: "stream",
-        design: Design::Stream { quads: 1, threads: 64, unroll: 2 },
+        design: Design::Stream { quads: 1, threads: 64, unroll: 0 },
         rate: 50.0,
         groups_per_core: 8.0,
     },
@@ -98,7 +98,7 @@ const KERNELS: [Kernel; 7] = [
     },
     Kernel {
         name: "cooperative-thin",
-        design: Design::Cooperative { warps: [1, 1, 8], fragments: [1, 2, 2], ahead: 1 },
+        design: Design::Cooperative { warps: [1, 1, 8], fragments: [1, 4, 1], ahead: 2 },
         rate: 250.0,
         groups_per_core: 2.0,
     },
@@ -110,7 +110,7 @@ const KERNELS: [Kernel; 7] = [
     },
     Kernel {
         name: "cooperative-large",
-        design: Design::Cooperative { warps: [2, 2, 1], fragments: [4, 4, 2], ahead: 1 },
+        design: Design::Cooperative { warps: [2, 2, 1], fragments: [4, 4, 4], ahead: 1 },
         rate: 650.0,
         groups_per_core: 2.0,
     },
@@ -141,7 +141,9 @@ impl Design {
                 let sizes = vec![
                     ("THREADS", threads),
                     ("COLUMN_QUADS", quads),
-                    ("UNROLL", unroll.div_ceil(sides)),
+                    ("PIPELINED", unroll),
+                    ("PICKS", (problem.sparse && tile[0] == 1).into()),
+                    ("UNIT_GROUPS", problem.chunk() / 2),
                     ("SUBGROUPS", can.subgroups.is_some().into()),
                     ("MOST_SUBGROUPS", threads.div_ceil(narrowest.max(1))),
                 ];
