@@ -47,6 +47,7 @@ macro_rules! sources {
 
 sources! {
     shaders {
+        Gather = "common/gather",
         Repack = "common/repack",
         Scan = "common/scan",
         Cooperative = "gemm/cooperative",
@@ -64,6 +65,8 @@ sources! {
         Measure = "spgemm/measure",
         Merge = "spgemm/merge",
         Tally = "spgemm/tally",
+        TopK = "spgemm/top_k",
+        Transpose = "spgemm/transpose",
         Window = "spgemm/window",
     }
     includes {

@@ -5,6 +5,7 @@ use sparsefuse_backend_wgpu::prelude::*;
 use sparsefuse_backend_wgpu::wgpu::{self, BufferUsages, Features, Limits};
 use sparsefuse_conformance::{Report, Suite};
 use sparsefuse_core::Result;
+use sparsefuse_ops_sparse::reference::spgemm_row;
 
 pub fn register(suite: &mut Suite) {
     if let Some(mut tests) = suite.open("wgpu", Wgpu::new) {
@@ -31,7 +32,7 @@ pub fn register(suite: &mut Suite) {
     let limits = Limits { max_storage_buffer_binding_size: 1 << 17, ..Limits::default() };
     let cramped = WgpuOptions { limits: Some(limits), ..WgpuOptions::default() };
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
-        tests.matmul_forcing(&[]).spgemm();
+        tests.matmul_forcing(&[]).add("api::spgemm_windows", spgemm_windows);
     }
 }
 
@@ -146,5 +147,75 @@ fn many_workgroups(dev: &Wgpu, report: &mut Report) -> Result<()> {
     let squares = dev.matmul(&x, &x).kernel("stream").run()?.to_vec()?;
     let wrong = values.iter().zip(squares).position(|(value, square)| value * value != square);
     report.expect(wrong.is_none(), format_args!("the first wrong batch, {wrong:?}, is none"));
+    Ok(())
+}
+
+/// `per_row` entries in each row, `step` columns apart. Small integers keep every sum exact.
+fn stripes<T: Element>(
+    [rows, columns]: [usize; 2],
+    per_row: usize,
+    step: usize,
+) -> Result<CsrMatrix<T>> {
+    let offsets = (0..=rows).map(|row| (row * per_row) as u64).collect();
+    let column = |entry: usize| ((entry / per_row * 7 + entry % per_row * step) % columns) as u32;
+    let value = |entry: usize| T::from_f64((entry % 5) as f64 - 2.0);
+    let entries = 0..rows * per_row;
+    CsrMatrix::new(
+        [rows, columns],
+        offsets,
+        entries.clone().map(column).collect(),
+        entries.map(value).collect(),
+    )
+}
+
+/// Each array in turn is larger than a binding.
+fn spgemm_windows(dev: &Wgpu, report: &mut Report) -> Result<()> {
+    spgemm_windows_in::<f16>(dev, report)?;
+    spgemm_windows_in::<f32>(dev, report)
+}
+
+fn spgemm_windows_in<T: Element>(dev: &Wgpu, report: &mut Report) -> Result<()> {
+    let cases: [(&str, CsrMatrix<T>, CsrMatrix<T>); 6] = [
+        ("the result", stripes([300, 50], 10, 3)?, stripes([50, 9000], 30, 101)?),
+        ("windows of a row", stripes([5, 3], 3, 1)?, stripes([3, 30_000], 9000, 3)?),
+        ("offsets", stripes([20_000, 20_000], 1, 1)?, stripes([20_000, 99], 1, 1)?),
+        ("a", stripes([2, 40_000], 35_000, 1)?, stripes([40_000, 4000], 1, 1)?),
+        ("b", stripes([3, 400], 9, 40)?, stripes([400, 5000], 100, 13)?),
+        ("one row", stripes([3, 2], 2, 1)?, stripes([2, 1 << 30], 17_000, 1001)?),
+    ];
+    for (name, a, b) in cases {
+        let (left, right) = (dev.upload_csr(&a)?, dev.upload_csr(&b)?);
+        let product = || dev.spgemm(&left, &right);
+        let whole = product().run()?;
+        let expected: Vec<Vec<_>> = (0..a.shape()[0])
+            .map(|row| spgemm_row(&a, &b, row).iter().map(|(at, sum)| (*at, sum.value)).collect())
+            .collect();
+        let mut check = |call: &str, found: Csr<T, Wgpu>, keep: &dyn Fn(&mut Vec<(u32, f64)>)| {
+            let found = found.to_host()?;
+            let wrong = expected.iter().enumerate().position(|(row, entries)| {
+                let mut kept = entries.clone();
+                keep(&mut kept);
+                let span = found.offsets()[row] as usize..found.offsets()[row + 1] as usize;
+                !span.map(|at| (found.columns()[at], found.values()[at].to_f64())).eq(kept)
+            });
+            let claim = format_args!("{name}, {}, {call}: wrong row {wrong:?}", T::DTYPE);
+            report.expect(wrong.is_none(), claim);
+            Result::<()>::Ok(())
+        };
+        let non_zeros = product().drop_zeros().run()?;
+        let drop_zeros = |row: &mut Vec<(u32, f64)>| row.retain(|(_, value)| *value != 0.0);
+        check("mask", product().mask(&non_zeros).run()?, &drop_zeros)?;
+        check("drop_zeros", non_zeros, &drop_zeros)?;
+        check("plan", product().plan()?.run(&left, &right)?, &|_| ())?;
+        if b.shape()[1] < 1 << 20 {
+            check("two transposes", dev.transpose_csr(&dev.transpose_csr(&whole)?)?, &|_| ())?;
+            check("top_k", product().top_k(200).run()?, &|row| {
+                row.sort_by(|left, right| (right.1 + 0.0).total_cmp(&(left.1 + 0.0)));
+                row.truncate(200);
+                row.sort_by_key(|(column, _)| *column);
+            })?;
+        }
+        check("no filter", whole, &|_| ())?;
+    }
     Ok(())
 }

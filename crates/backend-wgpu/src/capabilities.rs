@@ -23,6 +23,7 @@ pub(crate) struct Capabilities {
     pub(crate) subgroups: Option<[usize; 2]>,
     /// The side of the square f16 fragments that sum in f32.
     pub(crate) fragment_side: Option<usize>,
+    pub(crate) storage_bindings: usize,
     pub(crate) workgroup_bytes: usize,
     pub(crate) workgroup_threads: usize,
     pub(crate) groups_per_dimension: usize,
@@ -81,6 +82,7 @@ impl Capabilities {
                 .find(has_side)
                 .filter(|_| cooperative)
                 .map(|side| side as usize),
+            storage_bindings: limits.max_storage_buffers_per_shader_stage as usize,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             workgroup_threads: limits
                 .max_compute_invocations_per_workgroup
@@ -108,6 +110,11 @@ impl Capabilities {
         };
         let size = dtype.size() as u32;
         Ok(vec![(name, 1), ("HALF", (size == 2).into()), ("CHUNK", 16 / size)])
+    }
+
+    /// How many items of `size` bytes make a window, such that the next window is aligned too.
+    pub(crate) fn window_len(&self, size: usize) -> usize {
+        self.binding_bytes / size / BINDING_ALIGNMENT * BINDING_ALIGNMENT
     }
 
     /// The workgroups of one dispatch, which spreads them over two dimensions.

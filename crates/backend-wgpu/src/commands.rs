@@ -130,7 +130,7 @@ impl<'a> Dispatch<'a> {
 enum Command {
     Dispatch { pipeline: wgpu::ComputePipeline, bindings: wgpu::BindGroup, grid: [u32; 2] },
     Clear(wgpu::Buffer),
-    Copy { source: wgpu::Buffer, bytes: Range<u64>, target: wgpu::Buffer },
+    Copy { source: wgpu::Buffer, bytes: Range<u64>, target: wgpu::Buffer, start: u64 },
 }
 
 #[derive(Default)]
@@ -203,13 +203,13 @@ fn encode(device: &wgpu::Device, list: &[Command]) -> wgpu::CommandBuffer {
                 open_pass = None;
                 encoder.clear_buffer(buffer, 0, None);
             }
-            Command::Copy { source, bytes, target } => {
+            Command::Copy { source, bytes, target, start } => {
                 open_pass = None;
                 encoder.copy_buffer_to_buffer(
                     source,
                     bytes.start,
                     target,
-                    0,
+                    *start,
                     bytes.end - bytes.start,
                 );
             }
@@ -238,10 +238,21 @@ impl Gpu {
         lock(&self.commands).list.push(Command::Clear(buffer.clone()));
     }
 
-    /// Queues a copy of whole words to the start of `target`.
-    pub(crate) fn copy(&self, source: &wgpu::Buffer, bytes: Range<usize>, target: &wgpu::Buffer) {
+    /// Queues a copy of whole words to byte `start` of `target`.
+    pub(crate) fn copy(
+        &self,
+        source: &wgpu::Buffer,
+        bytes: Range<usize>,
+        target: &wgpu::Buffer,
+        start: usize,
+    ) {
         let bytes = bytes.start as u64..bytes.end as u64;
-        let copy = Command::Copy { source: source.clone(), bytes, target: target.clone() };
+        let copy = Command::Copy {
+            source: source.clone(),
+            bytes,
+            target: target.clone(),
+            start: start as u64,
+        };
         lock(&self.commands).list.push(copy);
     }
 

@@ -184,6 +184,18 @@ impl Device for Wgpu {
         self.0.read(memory, range).map(Cow::Owned)
     }
 
+    fn copy<T: Plain>(
+        &self,
+        from: &wgpu::Buffer,
+        range: Range<usize>,
+        to: &mut wgpu::Buffer,
+        start: usize,
+    ) -> Result<()> {
+        let target = byte_range::<T>(to, start..start.saturating_add(range.len()))?;
+        let bytes = byte_range::<T>(from, range)?;
+        self.0.call(|gpu| gpu.copy_bytes(from, bytes, to, target.start))
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.0.flush()?;
         self.0.wait()

@@ -24,6 +24,7 @@ mod transfer;
 pub use buffer::WgpuBuffer;
 pub use device::{Wgpu, WgpuOptions};
 pub use gemm::PackedRows;
+pub use spgemm::SpgemmPlan;
 pub use wgpu;
 
 /// Everything that a program on wgpu needs.

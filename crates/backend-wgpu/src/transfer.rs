@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use futures_channel::oneshot;
-use sparsefuse_core::{Error, Plain, Result};
+use sparsefuse_core::{DType, Error, Plain, Result};
+use sparsefuse_shaders::Shader;
+
 use wgpu::BufferUsages;
 
 use crate::buffer::WgpuBuffer;
+use crate::commands::Window;
 use crate::device::{Gpu, byte_range};
 
 /// Blocking transfers go in pieces, so that staging never doubles a large buffer.
@@ -58,7 +61,7 @@ impl Gpu {
         let bytes = byte_range::<T>(buffer, range)?;
         let words = bytes.start / 4 * 4..bytes.end.next_multiple_of(4);
         let staging = self.staging(words.len())?;
-        self.copy(buffer, words.clone(), &staging);
+        self.copy(buffer, words.clone(), &staging, 0);
         self.flush()?;
         let (sender, mapped) = oneshot::channel();
         self.guard(|| {
@@ -121,6 +124,44 @@ impl Gpu {
         let mut word = self.read::<u8>(buffer, first..first + 4)?;
         word[start - first..][..bytes.len()].copy_from_slice(bytes);
         self.write_words(buffer, first, &word)
+    }
+
+    /// Copies `bytes` of `from` to byte `start` of `to`.
+    pub(crate) fn copy_bytes(
+        &self,
+        from: &wgpu::Buffer,
+        bytes: Range<usize>,
+        to: &wgpu::Buffer,
+        start: usize,
+    ) -> Result<()> {
+        let alignment = 1 << (bytes.start | bytes.end | start | 4).trailing_zeros();
+        if from == to || alignment == 1 {
+            return self.write(to, start, &self.read::<u8>(from, bytes)?);
+        }
+        if alignment == 4 {
+            check_usage("from", from, BufferUsages::COPY_SRC)?;
+            check_usage("to", to, BufferUsages::COPY_DST)?;
+            self.copy(from, bytes, to, start);
+            return self.check_alive();
+        }
+        // Only a shader can move half a word.
+        for piece in pieces(bytes.clone(), self.piece_bytes()) {
+            let first = start + piece.start - bytes.start;
+            let (source, lead) = Window::around(from, piece.clone());
+            let (target, first_out) = Window::around(to, first..first + piece.len());
+            let params = [
+                piece.len() / 2,
+                (lead / 2).wrapping_neg(),
+                (lead + piece.len()) / 2,
+                first_out / 2,
+            ];
+            self.dispatch(Shader::Gather, &self.can.element(DType::BF16)?)
+                .with("HALF_OUT", 1)
+                .read(1, source)
+                .write(8, target)
+                .run_items(piece.len() / 2, &params.map(|word| word as u32))?;
+        }
+        Ok(())
     }
 
     fn piece_bytes(&self) -> usize {

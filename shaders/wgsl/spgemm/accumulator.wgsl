@@ -8,9 +8,10 @@ struct Params {
     groups: u32,
     first_task: u32,
     tasks: u32,
-    window_start: u32,
-    window_len: u32,
-    least_kept: vec2<u32>,
+    // Tasks outside these rows are skipped.
+    first_row: u32,
+    rows: u32,
+    @align(16) sink: Sink,
 }
 
 @group(0) @binding(1) var<storage, read> tasks: array<Task>;
@@ -32,6 +33,14 @@ fn $m_value(index: u32) -> Real {
 #end
 }
 #end
+
+fn is_skipped(task: Task) -> bool {
+    return task.a_start == task.a_end || task.row - p.first_row >= p.rows;
+}
+
+fn is_kept(task: Task, column: u32, value: Real) -> bool {
+    return value_is_kept(value) && place_is_kept(task.row, column);
+}
 
 #if WRITES
 fn report(task: Task, count: u32) {}

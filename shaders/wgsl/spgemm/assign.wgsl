@@ -1,5 +1,5 @@
 // Lists the tasks, bin after bin. A thread takes one row. Before counting, a task's place is where
-// its count goes. With PLACING it is where its entries go, and the result's offsets are written too.
+// its count goes. With PLACING it is where its entries go, and OFFSETS writes the result's too.
 
 #include common/entry
 #include spgemm/bins
@@ -28,12 +28,13 @@ fn run(group: u32) {
         row = rows[index];
     }
     let first = p.bin_starts[row.bin / 4u][row.bin % 4u] + enrol(row);
-    var task = Task(row.a_start, row.a_end, row.low, row.high, index);
+    var task = Task(row.a_start, row.a_end, row.low, row.high, index, index);
 #if PLACING
     if index <= p.rows {
-        offsets[p.first_row + index] = vec2(p.base + counts[index], 0u);
-        // ESC finds its rows' places for itself.
-        task.place = select(p.base + counts[index], index, row.bin == ESC_BIN);
+        task.place = p.base + counts[index];
+#if OFFSETS
+        offsets[p.first_row + index] = vec2(task.place, 0u);
+#end
     }
 #end
     if row.bin == WIDE_BIN {

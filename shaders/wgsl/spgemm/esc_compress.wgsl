@@ -19,9 +19,7 @@ struct Params {
     high: u32,
     placed: u32,
     base: u32,
-    window_start: u32,
-    window_len: u32,
-    least_kept: vec2<u32>,
+    sink: Sink,
 }
 
 @group(0) @binding(1) var<storage, read_write> items: array<Item>;
@@ -53,9 +51,11 @@ fn visit(index: u32) {
     if index < p.count && is_first(index) {
         let item = items[index];
         let wanted = item.column >= p.low && item.column <= p.high;
-        stays = wanted && (item.row == p.open_row || is_kept(item.value));
+        stays = wanted && place_is_kept(item.row, item.column)
+            && (item.row == p.open_row || value_is_kept(item.value));
     }
-    places[index] = u32(stays);
+    // A mask is searched one window at a time.
+    places[index] = u32(stays || (p.sink.mask_start != 0u && places[index] != 0u));
 }
 #else
 // With WRITES these are the rows' offsets in the panel.
@@ -63,16 +63,6 @@ fn visit(index: u32) {
 @group(0) @binding(4) var<storage, read_write> carried: array<Item>;
 // The number of entries in the batch's last row.
 @group(0) @binding(5) var<storage, read_write> last_count: u32;
-
-fn row_start(index: u32) -> u32 {
-    var low = 0u;
-    var high = index;
-    while low < high {
-        let middle = (low + high) / 2u;
-        if items[middle].row < items[index].row { low = middle + 1u; } else { high = middle; }
-    }
-    return low;
-}
 
 fn visit(index: u32) {
     if index >= p.count {

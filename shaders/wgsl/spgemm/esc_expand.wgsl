@@ -28,6 +28,7 @@ struct Run {
 }
 
 @group(0) @binding(1) var<storage, read_write> runs: array<Run>;
+@group(0) @binding(6) var<storage, read_write> items: array<Item>;
 
 #if READ_A
 // Each run's index in A, and its row.
@@ -58,7 +59,6 @@ fn visit(id: u32) {
 @group(0) @binding(4) var<storage, read> values: array<Word>;
 // The low word of the number of products before each run.
 @group(0) @binding(5) var<storage, read> starts: array<vec2<u32>>;
-@group(0) @binding(6) var<storage, read_write> items: array<Item>;
 
 fn visit(id: u32) {
     // The first run may start before the first product, and no other does.

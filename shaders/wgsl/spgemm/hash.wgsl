@@ -41,8 +41,9 @@ fn claim(task: Task, column: u32) -> u32 {
     return slot;
 }
 
-fn kept_column(slot: u32) -> u32 {
-    return select(NO_COLUMN, atomicLoad(&keys[slot]), is_kept(sum_at(slot)));
+fn kept_column(task: Task, slot: u32) -> u32 {
+    let column = atomicLoad(&keys[slot]);
+    return select(NO_COLUMN, column, column != NO_COLUMN && is_kept(task, column, sum_at(slot)));
 }
 
 #if WRITES
@@ -60,7 +61,7 @@ fn slot_of(column: u32) -> u32 {
 fn write_in_order(task: Task) {
     let shift = 32u - countLeadingZeros((task.high - task.low) / THREADS);
     for (var slot = thread; slot < SLOTS; slot += THREADS) {
-        let column = kept_column(slot);
+        let column = kept_column(task, slot);
         if column != NO_COLUMN {
             atomicAdd(&bucket_ends[(column - task.low) >> shift], 1u);
         }
@@ -70,7 +71,7 @@ fn write_in_order(task: Task) {
     atomicStore(&bucket_ends[thread], prefix.before);
     workgroupBarrier();
     for (var slot = thread; slot < SLOTS; slot += THREADS) {
-        let column = kept_column(slot);
+        let column = kept_column(task, slot);
         if column != NO_COLUMN {
             dealt[atomicAdd(&bucket_ends[(column - task.low) >> shift], 1u)] = column;
         }
@@ -92,6 +93,9 @@ fn write_in_order(task: Task) {
 
 fn run(group: u32) {
     let task = tasks[p.first_task + group];
+    if is_skipped(task) {
+        return;
+    }
     for (var slot = thread; slot < SLOTS; slot += THREADS) {
         atomicStore(&keys[slot], NO_COLUMN);
         clear_sum(slot);
@@ -108,7 +112,7 @@ fn run(group: u32) {
 #if FILTERS
     claimed = 0u;
     for (var slot = thread; slot < SLOTS; slot += THREADS) {
-        claimed += u32(kept_column(slot) != NO_COLUMN);
+        claimed += u32(kept_column(task, slot) != NO_COLUMN);
     }
 #end
     let count = team_prefix(claimed).total;

@@ -66,7 +66,7 @@ fn choose_bin(entries: u32, work: u32, span: u32) -> u32 {
     }
     // Each window searches every entry's row of B, and has a fixed cost besides.
     let windows = (span - 1u) / WIDE_WINDOW + 1u;
-    let affordable = windows <= p.most_windows && windows * (64u + entries) / 2u <= work;
+    let affordable = windows <= 16u || (windows <= p.most_windows && windows * (64u + entries) / 2u <= work);
     if affordable && (bound > LARGEST_LOAD || (open && work > 16u * NARROW_WINDOW)) {
         return WIDE_BIN;
     }

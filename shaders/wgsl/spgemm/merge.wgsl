@@ -22,6 +22,9 @@ fn run(group: u32) {
         return;
     }
     let task = tasks[p.first_task + group * THREADS + thread];
+    if is_skipped(task) {
+        return;
+    }
 #for w in MERGE_WAYS
     var way_$w = Way();
     if task.a_start + $w < task.a_end {
@@ -33,6 +36,7 @@ fn run(group: u32) {
     way_$w.column = head(way_$w);
 #end
     var count = 0u;
+    var sum = Real();
     loop {
         var column = NO_COLUMN;
 #for w in MERGE_WAYS
@@ -41,6 +45,24 @@ fn run(group: u32) {
         if column == NO_COLUMN {
             break;
         }
+#if M2
+        var at = 0u;
+        var entry = 0u;
+#for w in 7 6 5 4 3 2 1 0
+        if way_$w.column == column { at = way_$w.at; entry = $w; }
+#end
+        sum = fma(a_value(task.a_start + entry), b_value(at), sum);
+        let following = b_columns[at + 1u];
+        var again = false;
+#for w in MERGE_WAYS
+        if entry == $w { way_$w.at++; way_$w.column = select(NO_COLUMN, following, way_$w.at < way_$w.end); }
+        again |= way_$w.column == column;
+#end
+        if !again {
+            if is_kept(task, column, sum) { emit(task.place + count, column, sum); count++; }
+            sum = Real();
+        }
+#else
         // All the loads start before any is used.
 #for w in MERGE_WAYS
         let hit_$w = way_$w.column == column;
@@ -51,14 +73,15 @@ fn run(group: u32) {
             way_$w.column = head(way_$w);
         }
 #end
-        var sum = Real();
+        sum = Real();
 #for w in MERGE_WAYS
-        sum = select(sum, sum + way_$w.scale * value_$w, hit_$w);
+        sum = select(sum, fma(way_$w.scale, value_$w, sum), hit_$w);
 #end
-        if is_kept(sum) {
+        if is_kept(task, column, sum) {
             emit(task.place + count, column, sum);
             count++;
         }
+#end
     }
     report(task, count);
 }

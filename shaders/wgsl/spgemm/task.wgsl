@@ -5,4 +5,5 @@ struct Task {
     low: u32,
     high: u32,
     place: u32,
+    row: u32,
 }

@@ -93,21 +93,28 @@ fn walk(task: Task) {
 #end
 #for u in UNROLL
             var slot_$u = 0u;
+            var scale_$u = Real();
             if entry_$u < THREADS {
                 slot_$u = claim(task, column_$u);
 #if SUMS
-                value_$u *= scales[entry_$u];
+                scale_$u = scales[entry_$u];
 #end
             }
 #end
+#if NOTURNS
 #if SUMS
+#for u in UNROLL
+            if entry_$u < THREADS { sums[slot_$u] = fma(scale_$u, value_$u, sums[slot_$u]); }
+#end
+#end
+#elif SUMS
 #for u in UNROLL
             if start + $u * THREADS < products {
                 let end = min(start + ($u + 1) * THREADS, products);
                 loop {
                     let last = ends[turn] >= end;
                     if entry_$u == turn {
-                        sums[slot_$u] += value_$u;
+                        sums[slot_$u] = fma(scale_$u, value_$u, sums[slot_$u]);
                     }
                     workgroupBarrier();
                     if last {

@@ -8,15 +8,22 @@ const WORDS = SLOTS / 32u;
 var<workgroup> present: array<atomic<u32>, WORDS>;
 var<workgroup> before_word: array<u32, WORDS>;
 
+fn is_present(slot: u32) -> bool {
+    return (atomicLoad(&present[slot / 32u]) & (1u << (slot % 32u))) != 0u;
+}
+
 fn claim(task: Task, column: u32) -> u32 {
     let slot = column - task.low;
-    atomicOr(&present[slot / 32u], 1u << (slot % 32u));
+    // Atomics on one word run one after another, and loads of it do not.
+    if !is_present(slot) {
+        atomicOr(&present[slot / 32u], 1u << (slot % 32u));
+    }
     return slot;
 }
 
 fn run(group: u32) {
     let task = tasks[p.first_task + group];
-    if task.a_start == task.a_end {
+    if is_skipped(task) {
         return;
     }
     let span = task.high - task.low + 1u;
@@ -29,7 +36,7 @@ fn run(group: u32) {
     walk(task);
 #if FILTERS
     for (var slot = thread; slot < span; slot += THREADS) {
-        if !is_kept(sums[slot]) {
+        if is_present(slot) && !is_kept(task, task.low + slot, sum_at(slot)) {
             atomicAnd(&present[slot / 32u], ~(1u << (slot % 32u)));
         }
     }

@@ -50,7 +50,7 @@ pub(super) struct Bins {
 }
 
 fn table_threads(slots: usize) -> usize {
-    (slots / 8).clamp(32, 256)
+    (slots / /*K:ht*/8).clamp(32, 256)
 }
 
 impl Bins {
@@ -63,7 +63,10 @@ impl Bins {
         let window_fits = |slots: &usize| fits(*slots, sum, 256);
         let tables = (0..MOST_TABLES).map(|table| SMALLEST_TABLE << table);
         Self {
-            wide_window: [4096, 2048].into_iter().find(window_fits).unwrap_or(NARROW_WINDOW),
+            wide_window: [/*K:ww*/ 4096, 2048]
+                .into_iter()
+                .find(window_fits)
+                .unwrap_or(NARROW_WINDOW),
             tables: tables.take_while(|&slots| fits(slots, sum + 7, table_threads(slots))).count(),
             hardware: can.hardware,
         }
@@ -111,8 +114,12 @@ impl Bins {
                 ],
                 tasks_per_group: ITEM_THREADS,
             },
-            NARROW_BIN => team(Shader::Window, NARROW_WINDOW, 64, 4, ("CLIPS", false)),
-            WIDE_BIN => team(Shader::Window, self.wide_window, 256, 4, ("CLIPS", true)),
+            NARROW_BIN => {
+                team(Shader::Window, NARROW_WINDOW, /*K:nt*/ 64, 4, ("CLIPS", false))
+            }
+            WIDE_BIN => {
+                team(Shader::Window, self.wide_window, /*K:wt*/ 256, 4, ("CLIPS", true))
+            }
             _ => {
                 let slots = SMALLEST_TABLE << (bin - HASH_BIN);
                 let may_overflow = counting && bin + 1 == HASH_BIN + self.tables;

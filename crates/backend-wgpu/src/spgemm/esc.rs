@@ -5,21 +5,24 @@
 //! into the next, and one whose carry outgrows a binding is done again in ranges of columns.
 
 use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 
 use sparsefuse_core::Result;
-use sparsefuse_shaders::Shader;
+use sparsefuse_shaders::{Constant, Shader};
 
-use super::{Output, Product};
+use super::sink::{Sink, Target};
+use super::{Product, totals};
 use crate::buffer::WgpuBuffer;
 use crate::capabilities::sum_size;
 use crate::commands::{Dispatch, Window};
+use crate::device::Gpu;
 use crate::transfer::pieces;
 
 const NO_ROW: u32 = u32::MAX;
 const SORT_WAYS: usize = 4;
 const FAN_IN: usize = 64;
 /// Keeps a batch's dispatches short.
-const MOST_ITEMS: usize = 1 << 24;
+pub(super) const MOST_ITEMS: usize = 1 << 24;
 
 pub(super) struct EscRow {
     /// Its index in the panel.
@@ -27,16 +30,21 @@ pub(super) struct EscRow {
     pub(super) entries: Range<u32>,
 }
 
-/// The result, the entries of earlier panels, and the windows that the panel's entries fall in.
-type Target<'a> = (&'a Output, usize, &'a [Range<usize>]);
+/// What ESC read back, in order. A later run on the same rows plays it back instead of waiting.
+pub(super) type Tape = Vec<Arc<[u32]>>;
 
 pub(super) struct Esc<'a> {
     product: &'a Product<'a>,
+    panel_rows: &'a Range<usize>,
     counts: Window<'a>,
-    /// Without one, rows are counted.
-    target: Option<Target<'a>>,
+    /// Without any, rows are counted.
+    targets: &'a [Target<'a>],
+    /// The entries of earlier panels.
+    base: usize,
     /// The size of `Item`, and of `Run` in `spgemm/esc_expand.wgsl`.
     item_bytes: usize,
+    tape: Tape,
+    played: usize,
 }
 
 /// The columns wanted of a row, and its entries in the columns before them.
@@ -62,32 +70,72 @@ struct Runs {
     starts: Vec<u64>,
 }
 
-/// Sorted items, or the compressed start of a row.
-struct Items {
+/// A list of `Item`s.
+pub(super) struct Items {
     buffer: WgpuBuffer,
+    size: usize,
     len: usize,
+}
+
+impl Items {
+    pub(super) fn new(gpu: &Gpu, size: usize, len: usize) -> Result<Self> {
+        Ok(Self { buffer: gpu.allocate(size * len)?, size, len })
+    }
+
+    pub(super) fn window(&self) -> Window<'_> {
+        Window::of(&self.buffer, self.size, 0..self.len)
+    }
+
+    /// By row and then column. Ties keep their order.
+    pub(super) fn sorted(mut self, gpu: &Gpu, constants: &[Constant]) -> Result<Self> {
+        let mut merged = Self::new(gpu, self.size, self.len)?;
+        for width in powers_below(SORT_WAYS, self.len) {
+            gpu.dispatch(Shader::EscSort, constants)
+                .with("WAYS", SORT_WAYS)
+                .read(1, self.window())
+                .write(2, merged.window())
+                .run_items(self.len, &[self.len as u32, width])?;
+            std::mem::swap(&mut self, &mut merged);
+        }
+        Ok(self)
+    }
 }
 
 impl<'a> Esc<'a> {
     pub(super) fn new(
         product: &'a Product<'a>,
+        panel_rows: &'a Range<usize>,
         counts: Window<'a>,
-        target: Option<Target<'a>>,
+        tape: Tape,
     ) -> Self {
-        Self { product, counts, target, item_bytes: 8 + sum_size(product.dtype) }
+        let item_bytes = 8 + sum_size(product.dtype);
+        Self { product, panel_rows, counts, targets: &[], base: 0, item_bytes, tape, played: 0 }
     }
 
-    pub(super) fn run(&self, mut rows: &[EscRow]) -> Result<()> {
+    /// Writes entries instead of counting them. `counts` must then hold the rows' offsets.
+    pub(super) fn writing(self, targets: &'a [Target<'a>], base: usize) -> Self {
+        Self { targets, base, ..self }
+    }
+
+    fn read(&mut self, buffer: &wgpu::Buffer, words: Range<usize>) -> Result<Arc<[u32]>> {
+        if self.played == self.tape.len() {
+            self.tape.push(self.product.gpu.read(buffer, words)?.into());
+        }
+        self.played += 1;
+        Ok(Arc::clone(&self.tape[self.played - 1]))
+    }
+
+    pub(super) fn run(mut self, mut rows: &[EscRow]) -> Result<Tape> {
         let whole = Part { columns: 0..=u32::MAX, placed: 0 };
         while let Outcome::Outgrown { row, column } = self.stream(rows, &whole)? {
             let index = rows.partition_point(|other| other.row < row);
             self.run_in_parts(&rows[index..=index], column)?;
             rows = &rows[index + 1..];
         }
-        Ok(())
+        Ok(self.tape)
     }
 
-    fn run_in_parts(&self, row: &[EscRow], first_cut: u32) -> Result<()> {
+    fn run_in_parts(&mut self, row: &[EscRow], first_cut: u32) -> Result<()> {
         let mut part = Part { columns: 0..=first_cut, placed: 0 };
         loop {
             match self.stream(row, &part)? {
@@ -101,7 +149,7 @@ impl<'a> Esc<'a> {
         }
     }
 
-    fn stream(&self, rows: &[EscRow], part: &Part) -> Result<Outcome> {
+    fn stream(&mut self, rows: &[EscRow], part: &Part) -> Result<Outcome> {
         let Product { gpu, budget, .. } = *self.product;
         let most_items = (gpu.can.binding_bytes / self.item_bytes).min(MOST_ITEMS);
         // A quarter of the budget holds the runs, and the rest two lists of items and their places.
@@ -123,14 +171,15 @@ impl<'a> Esc<'a> {
                 done = products.end;
                 let finishes = done == total && entries.peek().is_none();
                 let row = listed[runs.run_of(done - 1)][1];
-                let items = self.sort(self.expand(&runs, products, carry.take())?)?;
+                let items = self.expand(&runs, products, carry.take())?;
+                let items = items.sorted(gpu, &self.product.element)?;
                 let open_row = if finishes { NO_ROW } else { row };
                 let kept = self.compress(&items, open_row, part)?;
                 if finishes {
                     last_count = kept.len as u32;
                 } else if kept.len > most_items / 2 {
                     let word = kept.len / 2 * self.item_bytes / 4;
-                    let column = gpu.read::<u32>(&kept.buffer, word..word + 1)?[0];
+                    let column = self.read(&kept.buffer, word..word + 1)?[0];
                     return Ok(Outcome::Outgrown { row, column });
                 } else {
                     carry = Some(kept);
@@ -148,15 +197,11 @@ impl<'a> Esc<'a> {
     }
 
     fn items(&self, len: usize) -> Result<Items> {
-        Ok(Items { buffer: self.product.gpu.allocate(len * self.item_bytes)?, len })
-    }
-
-    fn window<'b>(&self, items: &'b Items) -> Window<'b> {
-        Window::of(&items.buffer, self.item_bytes, 0..items.len)
+        Items::new(self.product.gpu, self.item_bytes, len)
     }
 
     /// `listed` holds each entry's index in A and its row.
-    fn find_runs(&self, listed: &[[u32; 2]]) -> Result<Runs> {
+    fn find_runs(&mut self, listed: &[[u32; 2]]) -> Result<Runs> {
         let Product { gpu, a, b, .. } = *self.product;
         let len = listed.len();
         let entries = gpu.upload(bytemuck::cast_slice(listed))?;
@@ -167,24 +212,20 @@ impl<'a> Esc<'a> {
         for window in self.product.windows(a.nnz).filter(|it| it.start <= last && first < it.end) {
             let [columns, values] = self.product.entries(a, &window);
             (self.dispatch(Shader::EscExpand).with("READ_A", 1))
-                .write(1, self.window(&runs))
+                .write(1, runs.window())
                 .read(2, Window::of(&entries, 8, 0..len))
                 .read(3, columns)
                 .read(4, values)
                 .run_items(len, &params(&window))?;
         }
-        for window in pieces(0..b.rows, self.product.window_len(8)) {
+        for window in pieces(0..b.rows, gpu.can.window_len(8)) {
             (self.dispatch(Shader::EscExpand).with("READ_OFFSETS", 1))
-                .write(1, self.window(&runs))
+                .write(1, runs.window())
                 .read(2, Window::of(b.offsets, 8, window.start..window.end + 1))
                 .write(3, Window::of(&lengths, 4, 0..len))
                 .run_items(len, &params(&window))?;
         }
-        let mut starts = vec![0];
-        starts.extend(gpu.read::<u32>(&lengths, 0..len)?.into_iter().scan(0, |total, length| {
-            *total += u64::from(length);
-            Some(*total)
-        }));
+        let starts = totals(self.read(&lengths, 0..len)?.iter().copied());
         let device_starts = gpu.upload(bytemuck::cast_slice(&starts[..len]))?;
         Ok(Runs { len, entries, runs: runs.buffer, device_starts, starts })
     }
@@ -196,7 +237,7 @@ impl<'a> Esc<'a> {
             (carry.as_ref().map_or(0, |it| it.len), (products.end - products.start) as usize);
         let items = self.items(carried + count)?;
         if let Some(carry) = carry {
-            gpu.copy(&carry.buffer, 0..carried * self.item_bytes, &items.buffer);
+            gpu.copy(&carry.buffer, 0..carried * self.item_bytes, &items.buffer, 0);
         }
         let (first, last) = (runs.run_of(products.start), runs.run_of(products.end - 1));
         for window in self.product.windows(b.nnz) {
@@ -216,77 +257,50 @@ impl<'a> Esc<'a> {
                 .read(3, columns)
                 .read(4, values)
                 .read(5, Window::of(&runs.device_starts, 8, 0..runs.len))
-                .write(6, self.window(&items))
+                .write(6, items.window())
                 .run_items(count, &params.map(|word| word as u32))?;
-        }
-        Ok(items)
-    }
-
-    fn sort(&self, mut items: Items) -> Result<Items> {
-        let mut merged = self.items(items.len)?;
-        for width in powers_below(SORT_WAYS, items.len) {
-            (self.dispatch(Shader::EscSort).with("WAYS", SORT_WAYS))
-                .read(1, self.window(&items))
-                .write(2, self.window(&merged))
-                .run_items(items.len, &[items.len as u32, width])?;
-            std::mem::swap(&mut items, &mut merged);
         }
         Ok(items)
     }
 
     /// Finishes every row but `open_row`. Returns the length of the last row, and if that one is
     /// open, its items.
-    fn compress(&self, items: &Items, open_row: u32, part: &Part) -> Result<Items> {
-        let (product, len) = (self.product, items.len);
-        let (places, last_count) = (product.gpu.allocate(4 * (len + 1))?, product.gpu.allocate(4)?);
+    fn compress(&mut self, items: &Items, open_row: u32, part: &Part) -> Result<Items> {
+        let (Product { gpu, filters, .. }, len) = (self.product, items.len);
+        let (places, last_count) = (gpu.allocate(4 * (len + 1))?, gpu.allocate(4)?);
         let step = || {
-            (self.dispatch(Shader::EscCompress).with("FILTERS", product.filters()))
-                .write(1, self.window(items))
-                .write(2, Window::of(&places, 4, 0..len + 1))
+            let places = Window::of(&places, 4, 0..len + 1);
+            self.dispatch(Shader::EscCompress).write(1, items.window()).write(2, places)
         };
-        let base = self.target.map_or(0, |(_, base, _)| base as u32);
-        let params = |stride, window: &Range<usize>| {
-            let ([low, high], [start, end]) =
-                (product.least_kept_words(), [*part.columns.start(), *part.columns.end()]);
-            [
-                len as u32,
-                stride,
-                open_row,
-                start,
-                end,
-                part.placed,
-                base,
-                window.start as u32,
-                window.len() as u32,
-                low,
-                high,
-            ]
+        let params = |stride, sink: Sink| {
+            let (low, high) = part.columns.clone().into_inner();
+            sink.after(&[len as u32, stride, open_row, low, high, part.placed, self.base as u32])
         };
-        if self.target.is_some() || product.filters() {
+        if !self.targets.is_empty() || filters.by_value() {
             for stride in powers_below(FAN_IN, len) {
-                step()
-                    .with("ADD", 1)
-                    .with("FAN_IN", FAN_IN)
-                    .run_items(len, &params(stride, &(0..0)))?;
+                let add = step().with("ADD", 1).with("FAN_IN", FAN_IN);
+                add.run_items(len, &params(stride, Sink::default()))?;
             }
         }
-        step().with("MARK", 1).run_items(len + 1, &params(0, &(0..0)))?;
-        product.scan(&places, len + 1)?;
+        for mask_window in self.product.windows(filters.mask_len()) {
+            let (mark, sink) = filters.bind(step().with("MARK", 1), self.panel_rows, mask_window);
+            mark.run_items(len + 1, &params(0, sink))?;
+        }
+        gpu.scan(&places, len + 1)?;
 
         let carried = self.items(len)?;
         let finish = || {
             let last_count = Window::of(&last_count, 4, 0..1);
-            step().write(3, self.counts).write(4, self.window(&carried)).write(5, last_count)
+            step().write(3, self.counts).write(4, carried.window()).write(5, last_count)
         };
-        match self.target {
-            None => finish().run_items(len, &params(0, &(0..0)))?,
-            Some((out, _, windows)) => {
-                for window in windows {
-                    product.writing(finish(), out, window).run_items(len, &params(0, window))?;
-                }
-            }
+        let mut sink = Sink::default();
+        if self.targets.is_empty() {
+            finish().run_items(len, &params(0, sink))?;
         }
-        Ok(Items { len: product.gpu.read::<u32>(&last_count, 0..1)?[0] as usize, ..carried })
+        for target in self.targets {
+            target.bind(finish(), &mut sink).run_items(len, &params(0, sink))?;
+        }
+        Ok(Items { len: self.read(&last_count, 0..1)?[0] as usize, ..carried })
     }
 }
 

@@ -7,22 +7,22 @@
 mod bins;
 mod esc;
 mod panel;
+mod sink;
+mod top_k;
+mod transpose;
 
 use std::ops::Range;
 
-use sparsefuse_core::ops::{
-    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
-};
+use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, Spgemm, SpgemmOps, Transposed};
 use sparsefuse_core::{Algorithm, DType, Element, Error, Result};
-use sparsefuse_ops_sparse::schedule::least_kept_magnitude;
 use sparsefuse_shaders::{Constant, Shader};
 
 use self::bins::Bins;
-use self::panel::Panel;
+use self::panel::{Panel, Placed};
+use self::sink::{Filters, Target};
 use crate::Wgpu;
 use crate::buffer::WgpuBuffer;
-use crate::capabilities::BINDING_ALIGNMENT;
-use crate::commands::{Dispatch, ITEM_THREADS, Window};
+use crate::commands::{ITEM_THREADS, Window};
 use crate::device::Gpu;
 use crate::transfer::{check_usage, pieces};
 
@@ -37,13 +37,17 @@ struct Csr<'a> {
 
 impl<'a> Csr<'a> {
     fn new<T: Element>(name: &'static str, arrays: CsrArrays<'a, T, Wgpu>) -> Result<Self> {
+        check_pattern(name, arrays.pattern())?;
+        check_usage(name, arrays.values, wgpu::BufferUsages::STORAGE)?;
         let CsrArrays { shape: [rows, _], nnz, offsets, columns, values } = arrays;
-        for buffer in [offsets, columns, values] {
-            check_usage(name, buffer, wgpu::BufferUsages::STORAGE)?;
-        }
-        check_entries(name, nnz as u64)?;
         Ok(Self { rows, nnz, offsets, columns, values })
     }
+}
+
+fn check_pattern(name: &'static str, pattern: CsrPattern<'_, Wgpu>) -> Result<()> {
+    check_usage(name, pattern.offsets, wgpu::BufferUsages::STORAGE)?;
+    check_usage(name, pattern.columns, wgpu::BufferUsages::STORAGE)?;
+    check_entries(name, pattern.nnz as u64)
 }
 
 /// Shaders read only the low word of an offset.
@@ -51,6 +55,41 @@ fn check_entries(what: &str, entries: u64) -> Result<()> {
     u32::try_from(entries).map(drop).map_err(|_| {
         Error::Unsupported(format!("{what} has {entries} entries, and wgpu takes fewer than 2³²"))
     })
+}
+
+/// The offsets of `rows`, and the index of the first within their window.
+fn offsets_window<'a>(offsets: &'a wgpu::Buffer, rows: &Range<usize>) -> (Window<'a>, u32) {
+    let (window, lead) = Window::around(offsets, 8 * rows.start..8 * (rows.end + 1));
+    (window, lead as u32 / 8)
+}
+
+/// The running totals of `counts`, from 0.
+fn totals(counts: impl Iterator<Item = u32>) -> Vec<u64> {
+    let mut totals = vec![0];
+    totals.extend(counts.scan(0, |total, count| {
+        *total += u64::from(count);
+        Some(*total)
+    }));
+    totals
+}
+
+impl Gpu {
+    /// Replaces each of the first `len` words by the sum of those before it.
+    fn scan(&self, words: &wgpu::Buffer, len: usize) -> Result<()> {
+        const PER_THREAD: usize = 8;
+        let groups = len.div_ceil(ITEM_THREADS * PER_THREAD);
+        let totals = self.allocate(4 * groups)?;
+        for finds_totals in [true, false].into_iter().skip(usize::from(groups == 1)) {
+            self.dispatch(Shader::Scan, &[self.can.subgroups_constant()])
+                .with("THREADS", ITEM_THREADS)
+                .with("PER_THREAD", PER_THREAD)
+                .with("TOTALS", finds_totals)
+                .write(1, Window::of(words, 4, 0..len))
+                .write(2, Window::of(&totals, 4, 0..groups))
+                .run(groups, &[len as u32])?;
+        }
+        Ok(())
+    }
 }
 
 /// The arrays of a result.
@@ -61,6 +100,9 @@ struct Output {
     values: WgpuBuffer,
 }
 
+/// What a planned product keeps on wgpu: every row's task, with its place in the result.
+pub struct SpgemmPlan(Vec<Placed>);
+
 /// A call without its types.
 struct Product<'a> {
     gpu: &'a Gpu,
@@ -69,17 +111,13 @@ struct Product<'a> {
     a: Csr<'a>,
     b: Csr<'a>,
     algorithm: Algorithm,
-    least_kept: u64,
+    filters: Filters<'a>,
     budget: usize,
     bins: Bins,
 }
 
 impl<'a> Product<'a> {
-    fn new<T: Element>(
-        gpu: &'a Gpu,
-        call: &Spgemm<'a, T, Wgpu>,
-        drop_tolerance: f64,
-    ) -> Result<Self> {
+    fn new<T: Element>(gpu: &'a Gpu, call: &Spgemm<'a, T, Wgpu>) -> Result<Self> {
         let mut product = Self {
             gpu,
             dtype: T::DTYPE,
@@ -87,25 +125,24 @@ impl<'a> Product<'a> {
             a: Csr::new("a", call.a)?,
             b: Csr::new("b", call.b)?,
             algorithm: call.algorithm,
-            least_kept: least_kept_magnitude::<T>(drop_tolerance),
+            filters: Filters::new::<T>(call.filter)?,
             budget: call.scratch_budget,
             bins: Bins::new(&gpu.can, T::DTYPE),
         };
-        let entries = product.a.nnz.max(product.b.nnz);
-        if entries > product.window_entries() || product.b.rows > product.window_len(8) {
-            // Only ESC reads its operands a window at a time.
+        // Only ESC reads its operands a window at a time, and it binds fewer of them at once.
+        let mask = call.filter.mask;
+        let entries = call.a.nnz.max(call.b.nnz).max(mask.map_or(0, |mask| mask.nnz));
+        if entries > product.window_entries()
+            || product.b.rows > gpu.can.window_len(8)
+            || (mask.is_some() && gpu.can.storage_bindings < 10)
+        {
             product.algorithm = Algorithm::Esc;
         }
         Ok(product)
     }
 
-    /// How many items of `size` bytes make a window, such that the next window is aligned too.
-    fn window_len(&self, size: usize) -> usize {
-        self.gpu.can.binding_bytes / size / BINDING_ALIGNMENT * BINDING_ALIGNMENT
-    }
-
     fn window_entries(&self) -> usize {
-        self.window_len(self.dtype.size().max(4))
+        self.gpu.can.window_len(self.dtype.size().max(4))
     }
 
     /// The windows that cover `nnz` entries.
@@ -119,48 +156,9 @@ impl<'a> Product<'a> {
             .map(|(buffer, size)| Window::of(buffer, size, entries.clone()))
     }
 
-    fn filters(&self) -> bool {
-        self.least_kept > 0
-    }
-
-    fn least_kept_words(&self) -> [u32; 2] {
-        bytemuck::cast(self.least_kept)
-    }
-
-    /// Binds one window of the result as `spgemm/result.wgsl` expects.
-    fn writing<'b>(
-        &self,
-        dispatch: Dispatch<'b>,
-        out: &'b Output,
-        window: &Range<usize>,
-    ) -> Dispatch<'b> {
-        dispatch
-            .with("WRITES", 1)
-            .with("HALF_OUT", self.dtype.size() == 2)
-            .write(7, Window::of(&out.columns, 4, window.clone()))
-            .write(8, Window::of(&out.values, self.dtype.size(), window.clone()))
-    }
-
-    /// Replaces each of the first `len` words by the sum of those before it.
-    fn scan(&self, words: &wgpu::Buffer, len: usize) -> Result<()> {
-        const PER_THREAD: usize = 8;
-        let groups = len.div_ceil(ITEM_THREADS * PER_THREAD);
-        let totals = self.gpu.allocate(4 * groups)?;
-        for finds_totals in [true, false].into_iter().skip(usize::from(groups == 1)) {
-            (self.gpu.dispatch(Shader::Scan, &[self.gpu.can.subgroups_constant()]))
-                .with("THREADS", ITEM_THREADS)
-                .with("PER_THREAD", PER_THREAD)
-                .with("TOTALS", finds_totals)
-                .write(1, Window::of(words, 4, 0..len))
-                .write(2, Window::of(&totals, 4, 0..groups))
-                .run(groups, &[len as u32])?;
-        }
-        Ok(())
-    }
-
-    /// Counts every row. A panel is halved until its tasks fit.
+    /// Counts every row. A panel is halved until it fits.
     fn count_panels(&self) -> Result<Vec<Panel>> {
-        if self.a.nnz == 0 || self.b.nnz == 0 {
+        if self.a.nnz == 0 || self.b.nnz == 0 || self.filters.masks_all() {
             return Ok(Vec::new());
         }
         let (mut panels, mut start, mut height) = (Vec::new(), 0, Panel::most_rows(self));
@@ -177,86 +175,106 @@ impl<'a> Product<'a> {
         Ok(panels)
     }
 
-    fn count(&self) -> Result<u64> {
-        Ok(self.count_panels()?.iter().map(Panel::entries).sum())
+    fn allocate(&self, entries: u64) -> Result<Output> {
+        check_entries("the product", entries)?;
+        let nnz = entries as usize;
+        let offsets = self.gpu.allocate(8 * (self.a.rows + 1))?;
+        if nnz == 0 {
+            self.gpu.clear(&offsets);
+        }
+        let columns = self.gpu.allocate(4 * nnz)?;
+        Ok(Output { nnz, offsets, columns, values: self.gpu.allocate(self.dtype.size() * nnz)? })
+    }
+
+    /// Gives each panel's rows their places in turn, and writes them to `offsets`.
+    fn place(
+        &self,
+        panels: Vec<Panel>,
+        offsets: Option<&wgpu::Buffer>,
+    ) -> impl Iterator<Item = Result<Placed>> {
+        panels.into_iter().scan(0, move |base, panel| {
+            let start = std::mem::replace(base, *base + panel.entries() as usize);
+            Some(panel.place(self, start, offsets))
+        })
+    }
+
+    /// Writes a panel's entries to each window of the result that they fall in.
+    fn fill(
+        &self,
+        placed: &Placed,
+        nnz: usize,
+        columns: Option<&wgpu::Buffer>,
+        values: &wgpu::Buffer,
+    ) -> Result<()> {
+        let own = placed.entries();
+        let targets: Vec<_> = self
+            .windows(nnz)
+            .filter(|window| window.start.max(own.start) < window.end.min(own.end))
+            .map(|window| Target::new(self.dtype, columns, values, window.clone(), window.start))
+            .collect();
+        placed.fill(self, &targets, 0..placed.rows().len())
     }
 
     fn multiply(&self) -> Result<Output> {
         let panels = self.count_panels()?;
-        let entries = panels.iter().map(Panel::entries).sum();
-        check_entries("the product", entries)?;
-        let nnz = entries as usize;
-        let out = Output {
-            nnz,
-            offsets: self.gpu.allocate(8 * (self.a.rows + 1))?,
-            columns: self.gpu.allocate(4 * nnz)?,
-            values: self.gpu.allocate(self.dtype.size() * nnz)?,
-        };
-        if nnz == 0 {
-            self.gpu.clear(&out.offsets);
-            return Ok(out);
+        if let Some(top_k) = self.filters.top_k() {
+            return self.keep_top(panels, top_k);
         }
-        let mut base = 0;
-        for panel in panels {
-            panel.fill(self, &out, base)?;
-            base += panel.entries() as usize;
+        let out = self.allocate(panels.iter().map(Panel::entries).sum())?;
+        for placed in self.place(panels, Some(&out.offsets)) {
+            self.fill(&placed?, out.nnz, Some(&out.columns), &out.values)?;
         }
         Ok(out)
     }
 }
 
-fn check_filter(filter: &Filter<'_, Wgpu>) -> Result<()> {
-    if filter.by_place() || filter.keep_above.is_some() || filter.top_k.is_some() {
-        return Err(Error::Unsupported("this SpGEMM filter on this backend".into()));
-    }
-    Ok(())
-}
-
 impl SpgemmOps for Wgpu {
-    type SpgemmPlan = ();
+    type SpgemmPlan = SpgemmPlan;
+
+    fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
+        Ok(Product::new(&self.0, &call)?.count_panels()?.iter().map(Panel::entries).sum())
+    }
+
+    fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
+        let Output { nnz, offsets, columns, values } = Product::new(&self.0, &call)?.multiply()?;
+        self.flush()?;
+        Ok(CsrBuffers { nnz, offsets, columns, values })
+    }
 
     fn plan_spgemm<T: Element>(
         &self,
-        _: Spgemm<'_, T, Self>,
+        call: Spgemm<'_, T, Self>,
         _: CsrPattern<'_, Self>,
-    ) -> Result<()> {
-        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+    ) -> Result<SpgemmPlan> {
+        let product = Product::new(&self.0, &call)?;
+        product.place(product.count_panels()?, None).collect::<Result<_>>().map(SpgemmPlan)
     }
 
     fn refill_spgemm<T: Element>(
         &self,
-        _: &mut (),
-        _: Spgemm<'_, T, Self>,
-        _: CsrPattern<'_, Self>,
-        _: &mut Self::Memory<T>,
+        plan: &mut SpgemmPlan,
+        call: Spgemm<'_, T, Self>,
+        pattern: CsrPattern<'_, Self>,
+        values: &mut wgpu::Buffer,
     ) -> Result<()> {
-        Err(Error::Unsupported("SpGEMM plans on this backend".into()))
+        check_usage("values", values, wgpu::BufferUsages::STORAGE)?;
+        let product = Product::new(&self.0, &call)?;
+        let fill = |placed| product.fill(placed, pattern.nnz, None, values);
+        self.0.call(|_| plan.0.iter().try_for_each(fill))
     }
 
-    fn transpose_pattern(&self, _: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
-        Err(Error::Unsupported("CSR transposes on this backend".into()))
+    fn transpose_pattern(&self, pattern: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
+        check_pattern("matrix", pattern)?;
+        self.0.call(|gpu| transpose::transpose(gpu, pattern))
     }
 
     fn gather<T: Element>(
         &self,
-        _: &Self::Memory<T>,
-        _: &Self::Memory<u64>,
-        _: &mut Self::Memory<T>,
-        _: usize,
+        from: &wgpu::Buffer,
+        sources: &wgpu::Buffer,
+        to: &mut wgpu::Buffer,
+        len: usize,
     ) -> Result<()> {
-        Err(Error::Unsupported("CSR transposes on this backend".into()))
-    }
-
-    fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
-        check_filter(&call.filter)?;
-        Product::new(&self.0, &call, 0.0)?.count()
-    }
-
-    fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
-        check_filter(&call.filter)?;
-        let product = Product::new(&self.0, &call, call.filter.drop_tolerance)?;
-        let Output { nnz, offsets, columns, values } = product.multiply()?;
-        self.flush()?;
-        Ok(CsrBuffers { nnz, offsets, columns, values })
+        self.0.call(|gpu| transpose::gather(gpu, T::DTYPE, [from, sources, to], len))
     }
 }

@@ -6,15 +6,16 @@ use sparsefuse_core::{Algorithm, DType, Result};
 use sparsefuse_shaders::Shader;
 
 use super::bins::{BINS, ESC_BIN, MERGE_BIN, Summary};
-use super::esc::{Esc, EscRow};
-use super::{Output, Product};
+use super::esc::{Esc, EscRow, Tape};
+use super::sink::Target;
+use super::{Product, offsets_window};
 use crate::buffer::WgpuBuffer;
 use crate::commands::{Dispatch, ITEM_THREADS, Window};
 use crate::transfer::pieces;
 
 /// The sizes of `Row` in `spgemm/bins.wgsl` and of `Task`.
 const ROW_BYTES: usize = 28;
-const TASK_BYTES: usize = 20;
+const TASK_BYTES: usize = 24;
 /// What one product costs, in the multiply-adds of a dense kernel.
 const PRODUCT_WORK: usize = 64;
 
@@ -32,6 +33,52 @@ pub(super) struct Panel {
     count_len: usize,
     binning: Binning,
     esc_rows: Vec<EscRow>,
+    tape: Tape,
+}
+
+/// A counted panel whose tasks know where their entries go.
+pub(super) struct Placed {
+    panel: Panel,
+    tasks: WgpuBuffer,
+    /// The entries of earlier panels.
+    base: usize,
+}
+
+impl Placed {
+    pub(super) fn rows(&self) -> &Range<usize> {
+        &self.panel.rows
+    }
+
+    pub(super) fn entries(&self) -> Range<usize> {
+        self.base..self.base + self.panel.entries() as usize
+    }
+
+    /// Where each row starts among the panel's entries.
+    pub(super) fn offsets(&self) -> Window<'_> {
+        self.panel.row_counts()
+    }
+
+    /// Writes the entries of `rows`, which count from the panel's first. Filling every row needs no wait.
+    pub(super) fn fill(
+        &self,
+        product: &Product<'_>,
+        targets: &[Target<'_>],
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let panel = &self.panel;
+        if targets.is_empty() {
+            return Ok(());
+        }
+        for target in targets {
+            panel.accumulate(product, &self.tasks, Some(target), &rows)?;
+        }
+        let [first, end] = [rows.start, rows.end]
+            .map(|row| panel.esc_rows.partition_point(|it| (it.row as usize) < row));
+        let tape =
+            if end - first == panel.esc_rows.len() { panel.tape.clone() } else { Tape::new() };
+        let esc = Esc::new(product, &panel.rows, self.offsets(), tape);
+        esc.writing(targets, self.base).run(&panel.esc_rows[first..end]).map(drop)
+    }
 }
 
 impl Binning {
@@ -60,12 +107,6 @@ fn binner<'a>(
         .write(2, records)
 }
 
-/// The offsets of `rows`, and the index of the first within their window.
-fn offsets_window<'a>(offsets: &'a wgpu::Buffer, rows: &Range<usize>) -> (Window<'a>, u32) {
-    let (window, lead) = Window::around(offsets, 8 * rows.start..8 * (rows.end + 1));
-    (window, lead as u32 / 8)
-}
-
 fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> Result<Binning> {
     let Product { a, b, algorithm, .. } = *product;
     let (a_offsets, first_row) = offsets_window(a.offsets, rows);
@@ -74,7 +115,7 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
     // About two entries for each thread, so that long rows spread over many workgroups.
     let block = (2 * ITEM_THREADS * a.rows).div_ceil(a.nnz).min(ITEM_THREADS);
     let [most_entries, most_products] = product.bins.task_limits();
-    let most_windows = (product.window_len(TASK_BYTES) as u32).min(1 << 15);
+    let most_windows = (product.gpu.can.window_len(TASK_BYTES) as u32).min(1 << 15);
     let params = [
         rows.len() as u32,
         block as u32,
@@ -97,14 +138,14 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
 
 impl Panel {
     pub(super) fn most_rows(product: &Product<'_>) -> usize {
-        product.window_len(ROW_BYTES).min(1 << 22)
+        product.gpu.can.window_len(ROW_BYTES).min(1 << 22)
     }
 
     pub(super) fn entries(&self) -> u64 {
         bytemuck::cast(self.binning.summary.entries)
     }
 
-    /// Counts the entries of `rows`, unless their windows need more scratch than they may have.
+    /// Counts the entries of `rows`, unless they are too much for one panel.
     pub(super) fn count(product: &Product<'_>, rows: Range<usize>) -> Result<Option<Self>> {
         let gpu = product.gpu;
         let records = gpu.allocate(rows.len() * ROW_BYTES)?;
@@ -116,36 +157,45 @@ impl Panel {
         }
         let count_len = rows.len() + 1 + windows;
         let counts = gpu.allocate_zeroed(4 * count_len)?;
-        let mut panel = Self { rows, records, counts, count_len, binning, esc_rows: Vec::new() };
+        let mut panel = Self {
+            rows,
+            records,
+            counts,
+            count_len,
+            binning,
+            esc_rows: Vec::new(),
+            tape: Tape::new(),
+        };
 
         if panel.binning.summary.start(BINS) > panel.binning.summary.start(MERGE_BIN) {
             let tasks = panel.list_tasks(product, None)?;
-            panel.accumulate(product, &tasks, None)?;
+            panel.accumulate(product, &tasks, None, &(0..panel.rows.len()))?;
         }
         panel.tally(product)?;
         if panel.binning.summary.tasks[ESC_BIN] > 0 {
             panel.esc_rows = panel.find_esc_rows(product)?;
-            Esc::new(product, panel.row_counts(), None).run(&panel.esc_rows)?;
+            panel.tape = Esc::new(product, &panel.rows, panel.row_counts(), Tape::new())
+                .run(&panel.esc_rows)?;
             panel.tally(product)?;
         }
-        Ok(Some(panel))
+        // Only under `top_k` can a result be made from more entries than a word counts.
+        let too_many = product.filters.top_k().is_some() && panel.entries() > u32::MAX.into();
+        Ok((!too_many).then_some(panel))
     }
 
-    /// Writes the rows' offsets and entries, which follow `base` entries of earlier panels.
-    pub(super) fn fill(&self, product: &Product<'_>, out: &Output, base: usize) -> Result<()> {
-        product.scan(&self.counts, self.rows.len() + 1)?;
-        let tasks = self.list_tasks(product, Some((out, base)))?;
-        let own = base..base + self.entries() as usize;
-        let windows: Vec<_> = (product.windows(out.nnz))
-            .filter(|window| window.start < own.end && own.start < window.end)
-            .collect();
-        if own.is_empty() {
-            return Ok(());
-        }
-        for window in &windows {
-            self.accumulate(product, &tasks, Some((out, window)))?;
-        }
-        Esc::new(product, self.row_counts(), Some((out, base, &windows))).run(&self.esc_rows)
+    pub(super) fn read_counts(&self, product: &Product<'_>) -> Result<Vec<u32>> {
+        product.gpu.read(&self.counts, 0..self.rows.len())
+    }
+
+    /// Places the rows after `base` entries, and writes their part of the result's `offsets`.
+    pub(super) fn place(
+        self,
+        product: &Product<'_>,
+        base: usize,
+        offsets: Option<&wgpu::Buffer>,
+    ) -> Result<Placed> {
+        product.gpu.scan(&self.counts, self.rows.len() + 1)?;
+        Ok(Placed { tasks: self.list_tasks(product, Some((base, offsets)))?, panel: self, base })
     }
 
     fn records(&self) -> Window<'_> {
@@ -161,7 +211,7 @@ impl Panel {
     }
 
     fn tally(&mut self, product: &Product<'_>) -> Result<()> {
-        let params = [self.rows.len() as u32, product.filters().into()];
+        let params = [self.rows.len() as u32, product.filters.drops().into()];
         self.binning = Binning::new(product, Shader::Tally, self.records(), |dispatch| {
             dispatch.write(3, self.row_counts()).run_items(self.rows.len(), &params)
         })?;
@@ -172,7 +222,7 @@ impl Panel {
     fn list_tasks(
         &self,
         product: &Product<'_>,
-        placing: Option<(&Output, usize)>,
+        placing: Option<(usize, Option<&wgpu::Buffer>)>,
     ) -> Result<WgpuBuffer> {
         let summary = &self.binning.summary;
         let tasks = product.gpu.allocate(summary.start(BINS) * TASK_BYTES)?;
@@ -180,10 +230,13 @@ impl Panel {
             .with("LISTING", 1)
             .write(3, self.task_window(&tasks));
         let mut params = vec![self.rows.len() as u32, 0, 0];
-        if let Some((out, base)) = placing {
-            let (offsets, first_row) = offsets_window(&out.offsets, &self.rows);
-            dispatch = dispatch.with("PLACING", 1).read(4, self.row_counts()).write(5, offsets);
-            params[1..].copy_from_slice(&[base as u32, first_row]);
+        if let Some((base, offsets)) = placing {
+            dispatch = dispatch.with("PLACING", 1).read(4, self.row_counts());
+            params[1] = base as u32;
+            if let Some((offsets, first_row)) = offsets.map(|it| offsets_window(it, &self.rows)) {
+                dispatch = dispatch.with("OFFSETS", 1).write(5, offsets);
+                params[2] = first_row;
+            }
         }
         params.extend((0..BINS).map(|bin| summary.start(bin) as u32));
         dispatch.run_items(self.rows.len() + 1, &params)?;
@@ -197,7 +250,7 @@ impl Panel {
         let words = product.gpu.read::<u32>(&tasks, 0..len * TASK_WORDS)?;
         let tasks = words.as_chunks::<TASK_WORDS>().0.iter();
         let mut rows: Vec<_> =
-            tasks.map(|&[start, end, _, _, row]| EscRow { row, entries: start..end }).collect();
+            tasks.map(|&[start, end, .., row]| EscRow { row, entries: start..end }).collect();
         rows.sort_unstable_by_key(|row| row.row);
         Ok(rows)
     }
@@ -207,17 +260,16 @@ impl Panel {
         &self,
         product: &Product<'_>,
         tasks: &wgpu::Buffer,
-        target: Option<(&Output, &Range<usize>)>,
+        target: Option<&Target<'_>>,
+        rows: &Range<usize>,
     ) -> Result<()> {
         let Product { gpu, a, b, .. } = *product;
         let summary = &self.binning.summary;
-        let sums = target.is_some() || product.filters();
+        let sums = target.is_some() || product.filters.by_value();
         // The structure alone is the same for every type, so one pipeline serves them all.
         let element = if sums { product.element.clone() } else { gpu.can.element(DType::F32)? };
         let [a_columns, a_values] = product.entries(a, &(0..a.nnz));
         let [b_columns, b_values] = product.entries(b, &(0..b.nnz));
-        let window = target.map_or(0..0, |(_, window)| window.clone());
-        let [least_low, least_high] = product.least_kept_words();
         for bin in (MERGE_BIN..BINS).filter(|&bin| summary.tasks[bin] > 0) {
             let accumulator = product.bins.accumulator(bin, target.is_none());
             let work = (summary.most_cost[bin] as usize).max(16) * PRODUCT_WORK;
@@ -228,23 +280,22 @@ impl Panel {
                     [&element[..], &accumulator.constants, &[gpu.can.subgroups_constant()]];
                 let dispatch = (gpu.dispatch(accumulator.shader, &constants.concat()))
                     .with("SUMS", sums)
-                    .with("FILTERS", product.filters())
                     .read(1, self.task_window(tasks))
                     .read(2, a_columns)
                     .read(3, Window::of(b.offsets, 8, 0..b.rows + 1))
                     .read(4, b_columns)
                     .read(5, a_values)
                     .read(6, b_values);
+                let (dispatch, mut sink) =
+                    product.filters.bind(dispatch, &self.rows, 0..product.filters.mask_len());
                 let dispatch = match target {
-                    Some((out, window)) => product.writing(dispatch, out, window),
+                    Some(target) => target.bind(dispatch, &mut sink),
                     None => dispatch.write(7, self.row_counts()),
                 };
-                let head = [slice.start, slice.len(), window.start, window.len(), 0]
-                    .map(|word| word as u32);
-                dispatch.costing(slice.len() * work).run(
-                    slice.len().div_ceil(accumulator.tasks_per_group),
-                    &[&head[..], &[least_low, least_high]].concat(),
-                )?;
+                let head =
+                    [slice.start, slice.len(), rows.start, rows.len()].map(|word| word as u32);
+                let groups = slice.len().div_ceil(accumulator.tasks_per_group);
+                dispatch.costing(slice.len() * work).run(groups, &sink.after(&head))?;
             }
         }
         Ok(())
