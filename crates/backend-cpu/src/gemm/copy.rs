@@ -9,6 +9,8 @@ use crate::simd::{Format, Grid, LINE, MAX_LANES, Routine, Vector, opaque, prefet
 
 /// Rows that lie far apart are too short for the processor to prefetch by itself.
 const ROWS_AHEAD: usize = 6;
+/// And it does not follow as many streams as a square has columns.
+const COLUMN_AHEAD: usize = 6 * LINE;
 
 /// Values in a cell.
 pub const fn cell_width<V: Vector>() -> usize {
@@ -87,6 +89,7 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
                     for index in 0..V::LANES {
                         if index < width {
                             square[index] = From::load(source, height);
+                            prefetch(source.wrapping_add(COLUMN_AHEAD));
                         }
                         source = opaque(source.wrapping_add(from.column));
                     }
@@ -105,6 +108,7 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
 
 /// Copies 16-bit values so that each lane holds those of two neighbouring rows: `to` has half as
 /// many rows, rounded up.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct PairCopier<V, Bits>(PhantomData<(V, Bits)>);
 
 impl<V: Vector, Bits: Format<V>> Routine for PairCopier<V, Bits> {

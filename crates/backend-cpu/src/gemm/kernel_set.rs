@@ -177,7 +177,7 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
             outer,
             outer_on_elements: &[],
             dot: dot_family!(enter, F32, Pairs, [1, 2, 4, 6]),
-            permute24: family!(enter, Permute24<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (4, 1)]),
+            permute24: family!(enter, Permute24<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (8, 2), (8, 1)]),
             gather24: &[],
             copy_pairs: Some(enter::<super::copy::PairCopier<F32, High16<true>>>),
             ..plain

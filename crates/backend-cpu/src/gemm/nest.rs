@@ -176,11 +176,17 @@ impl<'a> Task<'a> {
                         return panels;
                     }
                     for cell in 0..self.cells {
-                        let from = Grid { column: set.dtype.size(), ..panels.from(0, cell) };
+                        // A panel is contiguous before and after, so it moves as one long row.
+                        let from = Grid {
+                            start: panels.at(0, cell),
+                            row: 4 * LINE,
+                            column: set.dtype.size(),
+                        };
+                        let to = Grid { column: LINE, ..to.from(0, cell) };
                         (set.widen)(&Block {
                             from,
-                            to: to.from(0, cell),
-                            shape: [depth.len(), set.cell_width()],
+                            to,
+                            shape: [1, depth.len() * set.cell_width()],
                         });
                     }
                 }

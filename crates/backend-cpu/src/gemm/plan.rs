@@ -95,7 +95,7 @@ impl Plan {
             (Method::Dot, _) => (steps(4096), 2),
             (_, Feed::Swept) => (16, 128),
             (_, Feed::Streamed) if rows <= strip => (steps(NEAR_BYTES / 2), 16),
-            (_, Feed::Streamed) => (steps(1024), 8),
+            (_, Feed::Streamed) => (steps(1024), 8 * row_size / size),
             _ => {
                 // A block of panels fills the second-level cache: square, or wider if K is short.
                 let depth = steps(set.cache_bytes / 256).next_multiple_of(DEEPEST_CHUNK);

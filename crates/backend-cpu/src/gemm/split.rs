@@ -35,7 +35,10 @@ impl Split {
             Method::Gather24 => (1, 0.6 * plan.set.lanes as f32),
             _ if plan.feed == Feed::Swept => (plan.family[0].cells, 1000.0),
             // Short runs of the output are slow to fetch, which a short K does not hide.
-            _ => (plan.family[0].cells.min(max_cells), 4.0 + 1000.0 / plan.depth as f32),
+            _ => (
+                plan.family[0].cells.min(max_cells),
+                if plan.copies_rows { 10.0 } else { 4.0 } + 1000.0 / plan.depth as f32,
+            ),
         };
         let (units, bands) = (whole.cells.div_ceil(unit), whole.rows.div_ceil(plan.band));
         let fewest = [bands.div_ceil(MAX_ROWS / plan.band), units.div_ceil(max_cells / unit)];

@@ -230,6 +230,7 @@ macro_rules! in_order {
         fn in_order(self) -> Self {
             #[inline]
             #[target_feature(enable = $feature)]
+            #[allow(asm_sub_register)]
             fn barrier(mut vector: $vector) -> $vector {
                 // SAFETY: the assembly is empty.
                 unsafe { std::arch::asm!("/* {} */", inout($register) vector, options(nomem, nostack, preserves_flags)) };
