@@ -20,7 +20,7 @@ mod tasks;
 
 pub use copy::{Block, cell_width};
 pub use kernel_set::KernelSet;
-pub use packed::{Order, PackedWeights, for_each_panel};
+pub use packed::{CpuWeights, Order, PackedWeights, for_each_panel};
 pub use tasks::blocks;
 
 use sparsefuse_core::ops::{Gemm, GemmOps, Matrix};
@@ -34,8 +34,8 @@ use problem::Problem;
 use small::Small;
 
 impl GemmOps for Cpu {
-    type Prepacked<T: Element> = PackedWeights;
-    type Packed24<T: Element> = PackedWeights;
+    type Prepacked<T: Element> = CpuWeights<T, false>;
+    type Packed24<T: Element> = CpuWeights<T, true>;
 
     fn gemm_kernels(&self) -> Vec<&'static str> {
         // Every instruction set has kernels for bf16.
@@ -53,10 +53,14 @@ impl GemmOps for Cpu {
         unsafe { multiply(self, &Problem::new(&mut call)) }
     }
 
-    fn launch_prepack<T: Element>(&self, weights: Matrix<'_, T, Self>) -> Result<PackedWeights> {
+    fn launch_prepack<T: Element>(
+        &self,
+        weights: Matrix<'_, T, Self>,
+    ) -> Result<CpuWeights<T, false>> {
         let dense = Grid::new(weights.elements.memory.as_ptr(), weights.elements.at);
         // SAFETY: the matrix lies within its memory.
         unsafe { PackedWeights::dense(self, KernelSet::best(T::DTYPE), dense, weights.shape) }
+            .map(CpuWeights::new)
     }
 }
 

@@ -135,7 +135,6 @@ impl<'a> Task<'a> {
             // A last cell on its own is slow, so two narrower tiles are better where there are such.
             while cells >= kernel.cells && (cells, kernel.cells) != (4, 3) {
                 tile.lane_count = lanes.min(kernel.cells * width);
-
                 // SAFETY: the panels and the sums have these cells, and the sums a whole strip.
                 unsafe { (kernel.run)(tile) };
                 (cells, lanes) = (cells - kernel.cells, lanes - tile.lane_count);

@@ -1,9 +1,10 @@
 //! Weights in panels: dense or 2:4.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use sparsefuse_core::ops::Packed;
-use sparsefuse_core::{DType, Device, Result};
+use sparsefuse_core::{DType, Device, Element, Result};
 
 use super::{Block, KernelSet, tasks};
 use crate::simd::{Grid, LINE, odd_lines};
@@ -21,7 +22,24 @@ pub enum Order {
     Sparse24,
 }
 
-/// `[N, K]` weights in the order that the CPU's kernels read.
+/// `[N, K]` weights in the order that the CPU's kernels read, dense or 2:4.
+///
+/// The parameters keep safe code from passing weights off as those of another type or kind.
+pub struct CpuWeights<T, const SPARSE: bool>(pub(crate) PackedWeights, PhantomData<T>);
+
+impl<T, const SPARSE: bool> CpuWeights<T, SPARSE> {
+    pub(crate) fn new(packed: PackedWeights) -> Self {
+        Self(packed, PhantomData)
+    }
+}
+
+impl<T: Element, const SPARSE: bool> Packed for CpuWeights<T, SPARSE> {
+    fn shape(&self) -> [usize; 2] {
+        self.0.shape
+    }
+}
+
+/// The contents of [`CpuWeights`].
 pub struct PackedWeights {
     pub(crate) shape: [usize; 2],
     pub(crate) order: Order,
@@ -30,12 +48,6 @@ pub struct PackedWeights {
     step_bytes: usize,
     pub(crate) panel_bytes: usize,
     pub(crate) bytes: CpuBuffer<u8>,
-}
-
-impl Packed for PackedWeights {
-    fn shape(&self) -> [usize; 2] {
-        self.shape
-    }
 }
 
 impl PackedWeights {

@@ -78,9 +78,8 @@ impl<'a> Problem<'a> {
         };
         let source = |weights: &'a GemmWeights<'_, T, Cpu>| match weights {
             GemmWeights::Dense(weights) => Source::Plain(stack(weights)),
-            GemmWeights::Prepacked(weights) | GemmWeights::Sparse24(weights) => {
-                Source::Packed(weights)
-            }
+            GemmWeights::Prepacked(weights) => Source::Packed(&weights.0),
+            GemmWeights::Sparse24(weights) => Source::Packed(&weights.0),
         };
         Self {
             dtype: T::DTYPE,

@@ -16,7 +16,7 @@ use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Ranking, Sparse24Ops};
 use sparsefuse_core::{DType, Element, Result, try_filled};
 
 use crate::Cpu;
-use crate::gemm::{KernelSet, Order, PackedWeights};
+use crate::gemm::{CpuWeights, KernelSet, Order, PackedWeights};
 use crate::simd::Grid;
 
 impl Sparse24Ops for Cpu {
@@ -24,8 +24,8 @@ impl Sparse24Ops for Cpu {
         &self,
         dense: Matrix<'_, T, Self>,
         ranking: Ranking<'_, T, Self>,
-    ) -> Result<PackedWeights> {
-        let mut packed = PackedWeights::new(self, T::DTYPE, Order::Sparse24, dense.shape)?;
+    ) -> Result<CpuWeights<T, true>> {
+        let mut packed = allocate(self, dense.shape)?;
         self.launch_prune24_into(dense, ranking, &mut packed)?;
         Ok(packed)
     }
@@ -34,18 +34,18 @@ impl Sparse24Ops for Cpu {
         &self,
         dense: Matrix<'_, T, Self>,
         ranking: Ranking<'_, T, Self>,
-        out: &mut PackedWeights,
+        out: &mut CpuWeights<T, true>,
     ) -> Result<()> {
         if !matches!(ranking, Ranking::Magnitude) {
             let rows = Chunk::new(T::DTYPE).rows();
-            fill_panels(out, &|index, panel| {
+            fill_panels(&mut out.0, &|index, panel| {
                 ranked::prune_panel(&dense, &ranking, index * rows, panel)
             });
             return Ok(());
         }
         let grid = Grid::new(dense.elements.memory.as_ptr(), dense.elements.at);
         // SAFETY: the matrix lies within its memory, and `out` has its type and shape.
-        unsafe { panels::prune(KernelSet::best(T::DTYPE), grid, out) };
+        unsafe { panels::prune(KernelSet::best(T::DTYPE), grid, &mut out.0) };
         Ok(())
     }
 
@@ -60,28 +60,35 @@ impl Sparse24Ops for Cpu {
 
     fn launch_decompress24<T: Element>(
         &self,
-        packed: &PackedWeights,
+        packed: &CpuWeights<T, true>,
         out: MatrixMut<'_, T, Self>,
     ) -> Result<()> {
         let grid = Grid::new(out.elements.memory.as_mut_ptr(), out.elements.at);
         // SAFETY: the matrix lies within memory that is ours to write, and has the weights' type and shape.
-        unsafe { panels::expand(KernelSet::best(T::DTYPE), packed, grid) };
+        unsafe { panels::expand(KernelSet::best(T::DTYPE), &packed.0, grid) };
         Ok(())
     }
 
-    fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<PackedWeights> {
-        let mut packed = PackedWeights::new(self, T::DTYPE, Order::Sparse24, weights.shape)?;
-        import(T::DTYPE, cast_slice(weights.values), weights.metadata, &mut packed);
+    fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<CpuWeights<T, true>> {
+        let mut packed = allocate(self, weights.shape)?;
+        import(T::DTYPE, cast_slice(weights.values), weights.metadata, &mut packed.0);
         Ok(packed)
     }
 
-    fn unpack_exchange<T: Element>(&self, packed: &PackedWeights) -> Result<(Vec<T>, Vec<u32>)> {
-        let [n, k] = packed.shape;
+    fn unpack_exchange<T: Element>(
+        &self,
+        packed: &CpuWeights<T, true>,
+    ) -> Result<(Vec<T>, Vec<u32>)> {
+        let [n, k] = packed.0.shape;
         let mut values = try_filled(T::default(), n * 2 * k.div_ceil(4))?;
         let mut metadata = try_filled(0, n * k.div_ceil(32))?;
-        export(T::DTYPE, packed, cast_slice_mut(&mut values), &mut metadata);
+        export(T::DTYPE, &packed.0, cast_slice_mut(&mut values), &mut metadata);
         Ok((values, metadata))
     }
+}
+
+fn allocate<T: Element>(device: &Cpu, shape: [usize; 2]) -> Result<CpuWeights<T, true>> {
+    PackedWeights::new(device, T::DTYPE, Order::Sparse24, shape).map(CpuWeights::new)
 }
 
 /// The bytes of values and the words of metadata that stand for one panel.

@@ -5,9 +5,9 @@ use sparsefuse_core::ops::{Placement, Sparse24Ops};
 use sparsefuse_core::{DType, Element, with_element};
 use sparsefuse_ops_sparse::reference;
 
-use super::panels;
+use super::{allocate, panels};
 use crate::Cpu;
-use crate::gemm::{KernelSet, Order, PackedWeights};
+use crate::gemm::KernelSet;
 use crate::simd::Grid;
 
 const SHAPES: [[usize; 2]; 5] = [[1, 1], [3, 7], [16, 128], [21, 131], [40, 270]];
@@ -44,12 +44,12 @@ fn check<T: Element>(set: &KernelSet, shape @ [n, k]: [usize; 2]) {
     };
 
     for (source, strides) in [(&dense, [k, 1]), (&transposed, [1, n])] {
-        let mut packed = PackedWeights::new(&device, T::DTYPE, Order::Sparse24, shape).unwrap();
+        let mut packed = allocate::<T>(&device, shape).unwrap();
         let mut expanded = vec![T::from_f64(7.0); n * k];
         // SAFETY: each vector holds `shape` under its strides.
         let found = unsafe {
-            panels::prune(set, grid(source.as_ptr(), strides), &mut packed);
-            panels::expand(set, &packed, grid(expanded.as_mut_ptr(), [k, 1]));
+            panels::prune(set, grid(source.as_ptr(), strides), &mut packed.0);
+            panels::expand(set, &packed.0, grid(expanded.as_mut_ptr(), [k, 1]));
             panels::find_crowded(set, grid(source.as_ptr(), strides), shape)
         };
         let (values, metadata) = device.unpack_exchange::<T>(&packed).unwrap();
