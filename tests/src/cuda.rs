@@ -15,6 +15,7 @@ const EXTENTS: [[usize; 3]; 3] = [[4, 64, 4096], [136, 128, 72], [70, 67, 515]];
 
 pub fn add(tests: &mut Tests<Cuda>) {
     tests.add("streams::graph_replay", graph_replay);
+    tests.add("streams::planned_spgemm", planned_spgemm);
     tests.add("streams::adopted", adopted);
     tests.add("streams::per_thread", per_thread);
     tests.add("streams::no_such_ordinal", |_, report| {
@@ -101,6 +102,30 @@ fn graph_replay(_: &Cuda, report: &mut Report) -> Result<()> {
             layer.check(report, "a dense replay", &y.to_vec()?);
             layer.pruned()?.check(report, "a 2:4 replay", &y24.to_vec()?);
         }
+    }
+    Ok(())
+}
+
+/// A capture fails if a call waits, so this also shows that a plan's repeat does not.
+fn planned_spgemm(_: &Cuda, report: &mut Report) -> Result<()> {
+    let _turn = take_turn();
+    let device = Cuda::new(0)?;
+    let small_integers = |len| Vec::from_iter((0..len).map(|_| f64::from(fastrand::i8(-3..=3))));
+    let random = |shape: [usize; 2], len| {
+        let [rows, columns] =
+            shape.map(|extent| Vec::from_iter((0..len).map(|_| fastrand::usize(..extent))));
+        device.upload_csr(&CsrMatrix::from_triplets(shape, &rows, &columns, &small_integers(len))?)
+    };
+    let (mut a, mut p) = (random([900, 900], 9000)?, random([900, 300], 2700)?);
+    let mut plan = device.triple_product(p.t(), &a, &p).upper_triangle().plan()?;
+    let mut coarse = plan.run(p.t(), &a, &p)?;
+    let graph = capture(&device, &mut || plan.run_into(p.t(), &a, &p, &mut coarse))?;
+    for _ in 0..2 {
+        a.set_values(&small_integers(a.nnz()))?;
+        p.set_values(&small_integers(p.nnz()))?;
+        driver(graph.launch())?;
+        let fresh = device.triple_product(p.t(), &a, &p).upper_triangle().run()?;
+        report.expect(coarse.to_host()? == fresh.to_host()?, "a replay equals a fresh product");
     }
     Ok(())
 }
