@@ -30,12 +30,15 @@ pub(super) enum Accumulator {
     Esc,
     Hash,
     Dense,
+    /// The dense window without marks, for a filter that is likely to drop the empty columns.
+    Whole,
 }
 
 pub(super) struct Chooser {
     simd: Simd,
     algorithm: Algorithm,
     task_entries: usize,
+    whole_from: usize,
     window: usize,
     /// The longest row worth sorting without a look at its span, where few products coincide.
     longest_batched: usize,
@@ -57,11 +60,11 @@ impl Chooser {
             }
             _ => longest,
         };
-        let task_entries = plan.task_entries;
         Self {
             simd,
             algorithm,
-            task_entries,
+            task_entries: plan.task_entries,
+            whole_from: plan.whole_from,
             window,
             longest_batched,
             overlap: 1.0,
@@ -99,7 +102,7 @@ impl Chooser {
         let window_fits = width <= self.window && width / (BLOCK * BLOCK) <= products;
         let window_pays = !sorts_short || self.overlap >= DENSE_OVERLAP || starts_run(work);
         if width <= cached || window_fits && window_pays {
-            Accumulator::Dense
+            if products >= self.whole_from { Accumulator::Whole } else { Accumulator::Dense }
         } else if products > self.task_entries || !sorts_short && self.overlap >= HASH_OVERLAP {
             Accumulator::Hash
         } else {

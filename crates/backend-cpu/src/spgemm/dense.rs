@@ -95,6 +95,17 @@ impl<M: Arithmetic> Dense<M> {
         }
     }
 
+    /// Writes every column of the row's span, those without a product too, which needs no marks.
+    #[inline(never)]
+    pub fn accumulate_whole(&mut self, row: &Row<M>, sink: &mut Sink<M::Sum>) {
+        self.scatter::<0>(row);
+        let sums =
+            &mut self.sums[(row.span.start - window_start(row)) as usize..][..row.span.len()];
+        sink.sums[..sums.len()].copy_from_slice(sums);
+        sums.fill(M::EMPTY);
+        sink.columns.iter_mut().zip(row.span.clone()).for_each(|(slot, column)| *slot = column);
+    }
+
     /// Calls `take` with the place of each of `columns`, which lie in the row's span, and its sum. With
     /// one level of marks, also with whether any product reached it.
     ///

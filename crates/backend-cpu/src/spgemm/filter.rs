@@ -47,8 +47,27 @@ impl<'a> Filter<'a> {
         self.skip_diagonal || self.upper_triangle || self.looks_at_values()
     }
 
-    fn looks_at_values(&self) -> bool {
+    pub fn looks_at_values(&self) -> bool {
         self.least_magnitude > 0 || self.least_rank > 0 || self.top_k.is_some()
+    }
+
+    /// Whether no empty sum would stay, were it an entry in a row of `sums` that lie right of
+    /// [`first_column`](Self::first_column).
+    pub fn drops_empty_sums<M: Arithmetic>(&self, sums: &[M::Sum]) -> bool {
+        let zero = M::round(M::EMPTY);
+        let is_outranked = |TopK { k, by_magnitude }| {
+            let rank = |sum| M::rank(M::round(sum), by_magnitude);
+            // One more than k, since one of them may be a skipped diagonal.
+            sums.iter()
+                .filter(|&&sum| {
+                    rank(sum) > rank(M::EMPTY) && M::rank(M::round(sum), false) >= self.least_rank
+                })
+                .nth(k as usize)
+                .is_some()
+        };
+        M::magnitude(zero) < self.least_magnitude
+            || M::rank(zero, false) < self.least_rank
+            || self.top_k.is_some_and(is_outranked)
     }
 
     /// No column left of this stays in `row`.
@@ -95,19 +114,28 @@ impl Sieve {
         // No sum up to this can stay.
         let mut floor = None;
         for block in (entries.start - start..columns.len()).step_by(BLOCK) {
-            if let (Some(floor), Some(sums)) = (floor, sums[block..].first_chunk::<BLOCK>())
-                && sums.iter().fold(true, |all, &sum| all & M::at_most(sum, floor, by_magnitude))
-            {
-                continue;
+            // A bit for each entry of the block that may stay.
+            let mut open: u32 = (1 << BLOCK.min(columns.len() - block)) - 1;
+            if let (Some(floor), Some(sums)) = (floor, sums[block..].first_chunk::<BLOCK>()) {
+                let is_beaten = |&sum| M::at_most(sum, floor, by_magnitude);
+                if sums.iter().fold(true, |all, sum| all & is_beaten(sum)) {
+                    continue;
+                }
+                open =
+                    sums.iter().rev().fold(0, |bits, sum| bits << 1 | u32::from(!is_beaten(sum)));
             }
-            for entry in block..columns.len().min(block + BLOCK) {
+            while open != 0 {
+                let entry = block + open.trailing_zeros() as usize;
+                open &= open - 1;
                 let (column, sum) = (columns[entry], sums[entry]);
-                let beaten = floor.is_some_and(|floor| M::at_most(sum, floor, by_magnitude));
-                if !beaten & !by_magnitude & !high_enough(sum) {
+                if !by_magnitude
+                    && !high_enough(sum)
+                    && !floor.is_some_and(|floor| M::at_most(sum, floor, false))
+                {
                     floor = Some(sum);
                 }
                 (columns[len], sums[len]) = (column, sum);
-                len += usize::from(!beaten & passes(column, sum));
+                len += usize::from(passes(column, sum));
             }
             if len / 2 >= k {
                 floor = Some(self.keep_highest::<M>(

@@ -14,6 +14,8 @@ use crate::buffer::Pool;
 
 /// One step of a binary search costs about as much as this many products in a window.
 const SEARCH_STEP_COST: usize = 2;
+/// So short a row costs less in the window than weighing the two ways would.
+const FEW_PRODUCTS: usize = 32;
 
 /// Whether a window of at most `window` columns beats a search for `columns`, which are not empty. If
 /// so, fits the row's span to it.
@@ -23,6 +25,13 @@ pub(super) fn takes_window<M: Arithmetic>(
     columns: &[u32],
     window: usize,
 ) -> bool {
+    if row.products <= FEW_PRODUCTS
+        && columns.len() <= FEW_PRODUCTS
+        && !row.clipped
+        && row.span.len() <= window
+    {
+        return true;
+    }
     let segment = row.products.div_ceil(row.terms.len().max(1));
     let steps = segment.min(columns.len()) * (segment.max(columns.len()).ilog2() as usize + 1);
     if (SEARCH_STEP_COST * steps).saturating_mul(row.terms.len()) < row.products + columns.len() {

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use sparsefuse_core::{Error, Result};
 use sparsefuse_ops_sparse::schedule::row_chunks;
 
+use super::filter::Filter;
 use super::kinship::{Kinship, Relatives};
 use super::operands::Structure;
 use super::team::share;
@@ -27,6 +28,8 @@ const TASKS_PER_WORKER: usize = 16;
 const MAX_STAGED: usize = 16;
 /// Clearing a window costs about one product for this many columns, once for each worker.
 const WINDOW_COLUMNS_PER_PRODUCT: usize = 8;
+/// Filtering this many empty columns costs about as much as marking and gathering one product.
+const WHOLE_COLUMNS_PER_PRODUCT: usize = 6;
 
 const MIN_BYTES_PER_WORKER: usize = 1 << 20;
 /// Half of the budget is for tasks. An entry takes 12 bytes in each of four staging buffers, 56 to sort
@@ -71,13 +74,19 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    /// A masked row needs room for its whole mask.
+    /// A masked row needs room for its whole mask, and one of `whole_from` products for every column.
     #[inline(always)]
-    fn single(row: usize, work: Work, width: usize, mask: Option<&Structure>) -> Self {
+    fn single(
+        row: usize,
+        work: Work,
+        width: usize,
+        mask: Option<&Structure>,
+        whole_from: usize,
+    ) -> Self {
         let products = work.products();
         let max_entries = match mask {
             Some(mask) if products > 0 => mask.entries(row).len(),
-            _ if work.is_exact() => products.min(width),
+            _ if work.is_exact() && products < whole_from => products.min(width),
             _ => width,
         };
         Self { rows: row..row + 1, products, max_entries }
@@ -114,6 +123,8 @@ pub(super) struct Plan<'a> {
     pub chunks: Vec<Chunk>,
     pub products: usize,
     pub workers: usize,
+    /// Rows with this many products may be handed to the filter whole, empty columns included.
+    pub whole_from: usize,
     pub task_cost: usize,
     /// The most entries that the budget allows a task.
     pub entry_limit: usize,
@@ -130,10 +141,16 @@ impl<'a> Plan<'a> {
         pool: &Arc<Pool>,
         a: Structure<'a>,
         b: Structure<'a>,
-        mask: Option<Structure<'a>>,
+        filter: &Filter<'a>,
         budget: usize,
     ) -> Result<Self> {
         let threads = rayon::current_num_threads().min(budget / MIN_BYTES_PER_WORKER).max(1);
+        let mask = filter.mask;
+        let whole_fits = b.width <= budget / threads / BYTES_PER_TASK_ENTRY;
+        let whole_from = match filter.looks_at_values() && whole_fits {
+            true => b.width / WHOLE_COLUMNS_PER_PRODUCT + 1,
+            false => usize::MAX,
+        };
         let mut work = CpuBuffer::unspecified(pool, a.rows())?;
         let size = a.columns.len() + a.rows();
         let counters = threads.min(size / MIN_COUNTED_PER_WORKER);
@@ -149,9 +166,9 @@ impl<'a> Plan<'a> {
             let mut chunks = Vec::new();
             for (work, rows) in blocks {
                 count_products(&a, &b, relatives.as_ref(), rows.clone(), work);
-                let singles = rows
-                    .zip(&*work)
-                    .map(|(row, &work)| Chunk::single(row, work, b.width, mask.as_ref()));
+                let singles = rows.zip(&*work).map(|(row, &work)| {
+                    Chunk::single(row, work, b.width, mask.as_ref(), whole_from)
+                });
                 cut(&a, singles, &mut chunks)?;
             }
             Ok(chunks)
@@ -187,6 +204,7 @@ impl<'a> Plan<'a> {
             chunks,
             products,
             workers,
+            whole_from,
             task_cost,
             entry_limit,
             task_entries,
@@ -229,7 +247,7 @@ impl<'a> Plan<'a> {
 
     /// `row` alone.
     pub fn chunk(&self, row: usize) -> Chunk {
-        Chunk::single(row, self.work[row], self.b.width, self.mask.as_ref())
+        Chunk::single(row, self.work[row], self.b.width, self.mask.as_ref(), self.whole_from)
     }
 }
 

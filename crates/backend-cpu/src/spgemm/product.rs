@@ -51,7 +51,7 @@ impl<'a> Product<'a> {
     }
 
     fn plan(&self) -> Result<Plan<'a>> {
-        Plan::new(&self.device.pool, self.a, self.b, self.filter.mask, self.budget)
+        Plan::new(&self.device.pool, self.a, self.b, &self.filter, self.budget)
     }
 
     fn job<'b, M: Arithmetic>(

@@ -173,7 +173,12 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             return Ok(0);
         }
         if let Some(mask) = &filter.mask {
-            let mask = &mask.columns[mask.entries_within(index, &columns)];
+            let entries = if row.clipped {
+                mask.entries_within(index, &columns)
+            } else {
+                mask.entries(index)
+            };
+            let mask = &mask.columns[entries];
             return accumulate_masked(pool, &mut self.dense, plan.window, row, mask, sink);
         }
         let accumulator = self.chooser.choose(&mut row, &[]);
@@ -289,9 +294,9 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         &mut self,
         accumulator: Accumulator,
         row: &Row<M>,
-        sink: Sink<M::Sum>,
+        mut sink: Sink<M::Sum>,
     ) -> Result<usize> {
-        let &Job { pool, simd, plan, .. } = self.job;
+        let &Job { pool, simd, plan, ref filter, .. } = self.job;
         let list_limit = 2 * plan.task_entries;
         let len = match accumulator {
             Accumulator::Copy => {
@@ -302,6 +307,19 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                     sink.sums.iter_mut().zip(products).for_each(|(sum, product)| *sum = product);
                 });
                 row.products
+            }
+            Accumulator::Whole => {
+                self.dense.reserve(pool, row.span.len(), plan.window)?;
+                self.dense.accumulate_whole(row, &mut sink);
+                let all_placed = row.clipped || !filter.upper_triangle;
+                if filter.drops_empty_sums::<M>(if all_placed {
+                    &sink.sums[..row.span.len()]
+                } else {
+                    &[]
+                }) {
+                    return Ok(row.span.len());
+                }
+                self.dense.accumulate(row, sink)
             }
             Accumulator::Dense => {
                 self.dense.reserve(pool, row.span.len(), plan.window)?;
