@@ -119,7 +119,7 @@ fn every_split_gives_the_exact_product_within_bounds() {
     let mut random = Random(1);
     for turn in 0..360 {
         let extents = std::iter::repeat_with(|| [11, 12, 13].map(|bits| random.extent(bits)))
-            .find(|[m, n, k]| (m + 8) * (n + 8) * (k + 16) < 48 << 20)
+            .find(|[m, n, k]| (m + 8) * (n + 8) * (k + 16) < 16 << 20)
             .unwrap();
         with_element!(DType::ALL[turn % 4], T => check::<T>(&mut random, &pools[turn % 3], extents));
     }

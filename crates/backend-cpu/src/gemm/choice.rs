@@ -61,7 +61,7 @@ fn fastest(set: &KernelSet, problem: &Problem) -> Option<Method> {
         let tiles = problem.m.div_ceil(set.gather24[0].cells * width) as f32;
         let gather =
             0.6 * padded(problem.m, width) + 0.35 * lanes * tiles + TRANSPOSE * (m / n + m / k);
-        return Some(if gather < 0.9 * m { Method::Gather24 } else { Method::Permute24 });
+        return Some(if gather < 0.83 * m { Method::Gather24 } else { Method::Permute24 });
     }
     if runs(Method::Permute24) {
         return Some(Method::Permute24);

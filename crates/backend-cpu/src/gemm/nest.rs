@@ -11,7 +11,7 @@ use sparsefuse_core::{Device, Result};
 use super::buffers::Buffers;
 use super::epilogue::Sums;
 use super::kernel_set::Method;
-use super::kernels::{Ahead, Tile};
+use super::kernels::{Ahead, DOT_COLUMNS, Tile};
 use super::plan::{Feed, Plan};
 use super::problem::{Problem, Source};
 use super::split::Split;
@@ -21,8 +21,8 @@ use crate::simd::{Grid, LINE, Lines, prefetch};
 
 const SMALL_STACK_BYTES: usize = 12 << 10;
 const STACK_BYTES: usize = 64 << 10;
-/// How far a kernel that reads each weight once prefetches ahead of itself.
-const STREAM_DISTANCE: usize = 2048;
+/// How far a kernel that reads each weight once prefetches ahead of itself, over all its streams.
+const BYTES_IN_FLIGHT: usize = 8 << 10;
 /// How much of a row is read before the processor starts to prefetch the rest by itself.
 const ROW_START_BYTES: usize = 512;
 
@@ -175,7 +175,8 @@ impl<'a> Task<'a> {
                         return panels;
                     }
                     for cell in 0..self.cells {
-                        // A panel is contiguous before and after, so it moves as one long row.
+                        // A panel is contiguous before and after, so it moves as one long row. The
+                        // stride between rows only sets how far ahead it is prefetched.
                         let from = Grid {
                             start: panels.at(0, cell),
                             row: 4 * LINE,
@@ -242,7 +243,13 @@ impl<'a> Task<'a> {
                 return Ahead { distance: plan.depth * panels.row, pace: Ahead::FULL_PACE };
             }
             Feed::Streamed if self.rows.len() <= plan.strip => {
-                return Ahead { distance: STREAM_DISTANCE, pace: Ahead::FULL_PACE };
+                let widest = plan.family.iter().find(|kernel| kernel.rows >= self.rows.len());
+                let streams = if plan.method == Method::Dot {
+                    DOT_COLUMNS
+                } else {
+                    widest.map_or(1, |kernel| kernel.cells)
+                };
+                return Ahead { distance: BYTES_IN_FLIGHT / streams, pace: Ahead::FULL_PACE };
             }
             Feed::Streamed => {}
             _ => return Ahead::NOTHING,

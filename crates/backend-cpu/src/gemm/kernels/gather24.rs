@@ -32,7 +32,7 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
         let passes = cell_width::<V>() / ROWS;
         let mut ahead = tile
             .ahead
-            .cursor(Grid { row: layout.bytes().div_ceil(layout.groups() * passes), ..chunks });
+            .cursor(Grid { row: layout.bytes().div_ceil(2 * layout.groups() * passes), ..chunks });
         let mut widened = Lines::<{ GATHER_DEPTH / 2 }>::new();
         // SAFETY: the tile's rows hold whole chunks, and its panels whole groups, up to its depth.
         // A position is below 4, so it stays within its group.
@@ -55,6 +55,7 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
                     let mut weights = values.at(chunk, first_row);
                     for _ in 0..layout.groups().min(groups - chunk * layout.groups()) {
                         for kept in 0..2 {
+                            ahead.step(1);
                             for row in 0..ROWS {
                                 let weight: V =
                                     Native::splat(weights.add(kept * LINE + row * size));
@@ -67,7 +68,7 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
                                 positions[row] = positions[row].rotate_right(2);
                             }
                         }
-                        ahead.step(1);
+
                         (group, weights) = (group.add(4 * step), weights.wrapping_add(2 * LINE));
                     }
                 }

@@ -21,14 +21,16 @@ impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: us
         let layout = const { Chunk::of::<V, W>() };
         let (rows, groups) = (tile.row_starts::<ROWS>(), tile.depth.div_ceil(4));
         let loads = 2 / W::DEPTH;
-        // Rounding up lets the prefetches cover the positions too.
-        let load_bytes = layout.bytes().div_ceil(layout.groups() * loads);
+        let (load_bytes, cells) = (layout.group_bytes() / loads, locate::<V>(VECTORS)[0]);
         let mut ahead = tile.ahead.cursor(Grid { row: load_bytes, ..tile.panels });
         // SAFETY: the tile's panels hold whole chunks, and its rows whole groups, up to its depth.
         unsafe {
             let mut sums = [[V::zero(); VECTORS]; ROWS];
             for chunk in 0..groups.div_ceil(layout.groups()) {
                 let (panels, first) = (tile.panels.from(chunk, 0), chunk * layout.groups());
+                for _ in 0..LINE / load_bytes {
+                    ahead.step(cells);
+                }
                 let mut positions = [V::zero(); VECTORS];
                 for vector in 0..VECTORS {
                     let [cell, lane] = locate::<V>(vector);
@@ -55,7 +57,7 @@ impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: us
                         for vector in 0..VECTORS {
                             positions[vector] = positions[vector].shift_right(2 * W::DEPTH as u32);
                         }
-                        ahead.step(locate::<V>(VECTORS)[0]);
+                        ahead.step(cells);
                     }
                 }
             }
