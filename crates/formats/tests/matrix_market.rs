@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use sparsefuse_core::{Element, bf16, f16};
-use sparsefuse_formats::matrix_market::{self, Compression};
+use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
 use sparsefuse_formats::{FileError, Result};
 use sparsefuse_ops_sparse::CsrMatrix;
 
@@ -210,4 +210,41 @@ fn public_files_read_as_in_scipy_or_are_refused() {
             }
         }
     }
+}
+
+#[test]
+fn a_large_file_reads_alike_in_any_order() {
+    let (mut random, side) = (fastrand::Rng::with_seed(5), 5000);
+    let mut entries: Vec<_> = (0..200_000)
+        .map(|_| {
+            let row = random.u32(1..side);
+            (row, random.u32(0..row), f64::from(random.i8(..)))
+        })
+        .collect();
+    for sorted in [false, true] {
+        if sorted {
+            entries.sort_by_key(|&(row, column, _)| (row, column));
+        }
+        let mut body = format!("{side} {side} {}\n", entries.len());
+        for (row, column, value) in &entries {
+            writeln!(body, "{} {} {value}", row + 1, column + 1).unwrap();
+        }
+        for (symmetry, sign) in [("general", None), ("skew-symmetric", Some(-1.0))] {
+            let mirrors = entries
+                .iter()
+                .filter_map(|&(row, column, value)| Some((column, row, sign? * value)));
+            let (rows, columns, values): (Vec<_>, Vec<_>, Vec<_>) =
+                entries.iter().copied().chain(mirrors).collect();
+            let expected = CsrMatrix::from_triplets([side as usize; 2], &rows, &columns, &values);
+            let text = file(&format!("coordinate real {symmetry}"), &body);
+            assert!(parse(text).unwrap() == expected.unwrap(), "{symmetry}, sorted: {sorted}");
+        }
+    }
+}
+
+#[test]
+fn blocks_must_add_up_to_the_header() {
+    let unfinished = BlockWriter::new(Vec::new(), [2, 2], 1, Compression::None).unwrap().finish();
+    let message = unfinished.unwrap_err().to_string();
+    assert!(message.contains("found 0 rows with 0 entries, expected 2 rows with 1"), "{message}");
 }
