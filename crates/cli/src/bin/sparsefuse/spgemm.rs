@@ -139,10 +139,21 @@ impl Args {
             || self.drop_tolerance > 0.0
             || self.keep_above.is_some()
             || self.top_k.is_some();
-        if self.memory.is_some() || is_filtered {
+        let written = if self.memory.is_some() || is_filtered {
             self.write_in_blocks(product, device, file)
         } else {
             self.write_whole(&product, device, file)
+        };
+        written.map_err(|error| match error.downcast_ref() {
+            Some(Error::OutOfMemory { .. }) => anyhow!("{error}; {}", self.memory_hint()),
+            _ => error,
+        })
+    }
+
+    fn memory_hint(&self) -> &'static str {
+        match self.memory {
+            Some(_) => "a smaller --memory may fit",
+            None => "--memory BYTES writes the product in blocks of that size",
         }
     }
 
@@ -163,12 +174,7 @@ impl Args {
         file: &mut OutputFile,
     ) -> Result<([usize; 2], u64)> {
         let spinner = console::spinner(format!("multiplying on {}", device.name()));
-        let matrix = product.run().map_err(|error| match error {
-            Error::OutOfMemory { .. } => {
-                anyhow!("{error}; --memory BYTES writes the product in blocks")
-            }
-            _ => error.into(),
-        })?;
+        let matrix = product.run()?;
         drop(spinner);
         let (shape, nnz) = (matrix.shape(), matrix.nnz() as u64);
         let counter = console::byte_counter(format!("writing {}", self.output.display()), None);
