@@ -93,6 +93,8 @@ macro_rules! with_builder {
 type Views<'a, T, D> =
     (CsrView<'a, T, D>, CsrView<'a, T, D>, Option<CsrView<'a, T, D>>, Option<CsrView<'a, T, D>>);
 
+type RunInto<'a, T, D> = dyn FnMut(Views<T, D>, &mut Csr<T, D>) -> Result<()> + 'a;
+
 fn stored<T: Element>(matrix: &Sparse, transposed: bool) -> Result<CsrMatrix<T>> {
     if transposed { matrix.typed()?.transpose() } else { matrix.typed() }
 }
@@ -125,7 +127,7 @@ impl<T: Element, D: SpgemmOps> On<T, D> {
         mut uploaded: Uploaded<T, D>,
         later: Call,
         mut out: Csr<T, D>,
-        run_into: &mut dyn FnMut(Views<T, D>, &mut Csr<T, D>) -> Result<()>,
+        run_into: &mut RunInto<T, D>,
     ) -> Result<[Sparse; 3]> {
         let first = out.to_host()?.into();
         out.set_values(&vec![poison(); out.nnz()])?;

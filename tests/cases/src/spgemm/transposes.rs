@@ -10,8 +10,9 @@ use crate::values::pick;
 
 pub fn matrices(products: &mut Products) {
     // Columns of every length, and so rows of every length in the transpose.
-    let skewed =
-        |row: usize| (0..16).filter(|bit| row % (1 << bit) == 0).map(|bit| 7 * bit).collect();
+    let skewed = |row: usize| {
+        (0..16).filter(|bit| row.is_multiple_of(1 << bit)).map(|bit| 7 * bit).collect()
+    };
     let mut special = Sparse::random([40, 50], 30);
     special.values.fill_with(|| pick(&[-0.0, f64::NAN, f64::NEG_INFINITY, 6e-8, 1e-40, 1e-310]));
     for matrix in [
