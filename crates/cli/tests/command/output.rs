@@ -45,7 +45,7 @@ fn a_failed_write_keeps_the_earlier_file() {
     crate::prune::write_model(&folder, &layers);
     for args in [
         "spgemm column.mtx --transpose-b -o c.mtx",
-        "spgemm column.mtx --transpose-b -o c.mtx --memory 20kB",
+        "spgemm column.mtx --transpose-b -o c.mtx --memory 1MB",
         "prune in.safetensors -o c.mtx",
     ] {
         // A limit on file size fails a write part of the way through, as a full disk does.

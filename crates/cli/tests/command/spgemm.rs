@@ -45,9 +45,9 @@ fn a_product_in_blocks_is_the_same_file() {
     for filters in ["--algorithm auto", "--keep-above 3", "--top-k 200"] {
         let product = format!("spgemm a.mtx --transpose-b {filters}");
         folder.run(&format!("{product} -o whole.mtx"));
-        folder.run(&format!("{product} --memory 400kB -o blocks.mtx"));
+        folder.run(&format!("{product} --memory 1MB -o blocks.mtx"));
         assert!(folder.text("blocks.mtx") == folder.text("whole.mtx"), "{filters}");
-        folder.run(&format!("{product} --memory 400kB -o blocks.mtx.gz"));
+        folder.run(&format!("{product} --memory 1MB -o blocks.mtx.gz"));
         let read = |name| matrix_market::read::<f64>(folder.path(name)).unwrap();
         assert!(read("blocks.mtx.gz") == read("whole.mtx"), "{filters}");
     }

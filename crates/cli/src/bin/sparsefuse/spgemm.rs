@@ -19,6 +19,8 @@ pub const DEFAULT_DTYPE: DType = DType::F64;
 /// holds freed blocks for reuse. The rest is for scratch, text, and the host's copy of a GPU's block.
 const RESULT_PARTS: usize = 2;
 const POOL_PARTS: usize = 4;
+/// Scratch takes this much anyway, and smaller blocks would only be slower.
+const LEAST_MEMORY: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,7 +69,7 @@ pub struct Args {
 
 fn parse_memory(text: &str) -> Result<usize> {
     match parse_size::parse_size(text) {
-        Ok(bytes @ 1..) => Ok(bytes.try_into().unwrap_or(usize::MAX)),
+        Ok(bytes @ 1..) => Ok(usize::try_from(bytes).unwrap_or(usize::MAX).max(LEAST_MEMORY)),
         _ => Err(anyhow!("expected a size above 0, such as 1000000, 500MB or 2GiB")),
     }
 }
@@ -132,7 +134,7 @@ impl Args {
             product = product.top_k(k);
         }
         if let Some(bytes) = self.memory {
-            product = product.memory_budget(bytes.div_ceil(RESULT_PARTS));
+            product = product.memory_budget(bytes / RESULT_PARTS);
         }
         // A filtered product may take long and still be small, so it needs the progress of blocks.
         let is_filtered = mask.is_some()
