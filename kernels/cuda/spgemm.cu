@@ -4,16 +4,19 @@
 #include "spgemm/bitmap.cuh"
 #include "spgemm/esc.cuh"
 #include "spgemm/hash.cuh"
+#include "spgemm/masked.cuh"
 #include "spgemm/merge.cuh"
 #include "spgemm/offsets.cuh"
 #include "spgemm/symbolic.cuh"
+#include "spgemm/transpose.cuh"
 
 using namespace spgemm;
 
-static_assert(sizeof(Problem) == 200 && sizeof(Summary) == 80, "as on the host");
+static_assert(sizeof(Problem) == 272 && sizeof(Summary) == 96, "as on the host");
 
-#define KERNEL(name, threads, blocks) \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Problem p)
+#define KERNEL(name, threads, blocks)                             \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) \
+        name(const __grid_constant__ Problem p)
 
 #define SYMBOLIC(name, threads, blocks)      \
     KERNEL(spgemm_##name, threads, blocks) { \
@@ -22,37 +25,45 @@ static_assert(sizeof(Problem) == 200 && sizeof(Summary) == 80, "as on the host")
         name(p);                             \
     }
 
-SYMBOLIC(analyze, SYMBOLIC_THREADS, 5)
+SYMBOLIC(analyze, SYMBOLIC_THREADS, 4)
 SYMBOLIC(count, SYMBOLIC_THREADS, 5)
-SYMBOLIC(tally, TILE_THREADS, 4)
-SYMBOLIC(place, TILE_THREADS, 4)
+SYMBOLIC(tally, TILE_THREADS, 3)
+SYMBOLIC(place, TILE_THREADS, 3)
+SYMBOLIC(count_columns, SYMBOLIC_THREADS, 8)
+SYMBOLIC(bin_columns, SYMBOLIC_THREADS, 8)
+SYMBOLIC(deal_entries, SYMBOLIC_THREADS, 8)
 
 // The bins are independent, so their kernels overlap. One thread waits for the kernel before, so
 // that all have finished when the last has.
-#define NUMERIC(name, T, team, threads_per_sm, ...)                                             \
-    KERNEL(name##_##T, Team<team>::BLOCK_THREADS, threads_per_sm / Team<team>::BLOCK_THREADS) { \
-        release_next_kernel();                                                                  \
-        __VA_ARGS__(p);                                                                         \
-        if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) await_previous_kernel();           \
+#define PER_BIN(name, team, threads_per_sm, ...)                                          \
+    KERNEL(name, Team<team>::BLOCK_THREADS, threads_per_sm / Team<team>::BLOCK_THREADS) { \
+        release_next_kernel();                                                            \
+        __VA_ARGS__(p);                                                                   \
+        if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) await_previous_kernel();     \
     }
 
-#define ALL_NUMERIC(T)                                           \
-    NUMERIC(bitmap_large, T, 256, 1024, bitmap_rows<T, 256>)     \
-    NUMERIC(bitmap_small, T, 128, 1024, bitmap_rows<T, 128>)     \
-    NUMERIC(esc_windows, T, 256, 768, esc_windows<T, 256>)       \
-    NUMERIC(esc_2048, T, 256, 1024, esc_rows<T, 256>)            \
-    NUMERIC(esc_1024, T, 128, 1024, esc_rows<T, 128>)            \
-    NUMERIC(esc_512, T, 64, 1280, esc_rows<T, 64>)               \
-    NUMERIC(esc_wide, T, 32, 1024, esc_rows<T, 32, u64>)         \
-    NUMERIC(esc_256, T, 32, 1024, esc_rows<T, 32>)               \
-    NUMERIC(esc_128, T, 16, 1024, esc_rows<T, 16>)               \
-    NUMERIC(esc_64, T, 8, 1024, esc_rows<T, 8>)                  \
-    NUMERIC(hash_windows, T, 256, 768, hash_windows<T, 256>)     \
-    NUMERIC(hash_256, T, 32, 1024, hash_rows<T, 8>)              \
-    NUMERIC(hash_128, T, 32, 1280, hash_rows<T, 4>)              \
-    NUMERIC(merge, T, 1, 768, merge_rows<T>)
+PER_BIN(sort_esc_windows, 1024, 1024, sort_long_rows<1024>)
+PER_BIN(sort_esc_2048, 256, 1024, sort_rows<256>)
+PER_BIN(sort_esc_256, 32, 1024, sort_rows<32>)
+PER_BIN(sort_esc_64, 8, 1024, sort_rows<8>)
 
-ALL_NUMERIC(f16)
-ALL_NUMERIC(bf16)
+#define ALL_NUMERIC(T)                                        \
+    PER_BIN(T##_bitmap, ANY_BLOCK, 1024, bitmap_rows<T>)      \
+    PER_BIN(T##_masked, ANY_BLOCK, 1024, masked_rows<T>)      \
+    PER_BIN(T##_hash_windows, 256, 768, hash_windows<T, 256>) \
+    PER_BIN(T##_hash_256, 32, 1024, hash_rows<T, 8>)          \
+    PER_BIN(T##_hash_128, 32, 1280, hash_rows<T, 4>)          \
+    PER_BIN(T##_merge, 1, 640, merge_rows<T>)                 \
+    PER_BIN(T##_esc_windows, 256, 768, esc_windows<T, 256>)   \
+    PER_BIN(T##_esc_wide, 32, 1024, esc_rows<T, 32, u64>)     \
+    PER_BIN(T##_esc_2048, 256, 1024, esc_rows<T, 256>)        \
+    PER_BIN(T##_esc_1024, 128, 1024, esc_rows<T, 128>)        \
+    PER_BIN(T##_esc_512, 64, 1024, esc_rows<T, 64>)           \
+    PER_BIN(T##_esc_256, 32, 1024, esc_rows<T, 32>)           \
+    PER_BIN(T##_esc_128, 16, 1024, esc_rows<T, 16>)           \
+    PER_BIN(T##_esc_64, 8, 1024, esc_rows<T, 8>)              \
+    extern "C" __global__ void T##_gather(const __grid_constant__ Gather g) { gather<T>(g); }
+
+ALL_NUMERIC(u16)
 ALL_NUMERIC(f32)
 ALL_NUMERIC(f64)

@@ -204,6 +204,24 @@ impl Device for Cuda {
         Ok(Cow::Owned(values))
     }
 
+    fn copy<T: Plain>(
+        &self,
+        from: &CudaSlice<T>,
+        range: Range<usize>,
+        to: &mut CudaSlice<T>,
+        start: usize,
+    ) -> Result<()> {
+        let len = range.end.wrapping_sub(range.start);
+        let (from_offset, to_offset) =
+            (byte_offset(from, range.start, len)?, byte_offset(to, start, len)?);
+        let mut call = self.call()?;
+        let (from, to) =
+            (call.read("from", from)? + from_offset, call.write("to", to)? + to_offset);
+        // SAFETY: both ranges are checked.
+        unsafe { result::memcpy_dtod_async(to, from, len * size_of::<T>(), self.handle().0) }
+            .check()
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.stream().synchronize().check()
     }

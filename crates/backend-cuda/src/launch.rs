@@ -185,25 +185,4 @@ impl Call<'_> {
                 .check()
         })
     }
-
-    /// How many blocks of this shape the whole device runs at once. It costs microseconds, so
-    /// keep the answer.
-    pub fn resident_blocks(&self, kernel: Kernel, launch: Launch) -> Result<u32> {
-        if launch.cluster > 1 {
-            let launch = Launch { grid: [launch.cluster, 1, 1], dependent: false, ..launch };
-            // SAFETY: the handle is alive, and the call writes the count.
-            let clusters = launch.with_config(self.device.handle(), |config| unsafe {
-                output(|count| sys::cuOccupancyMaxActiveClusters(count, kernel.0, config))
-            });
-            return Ok(clusters.check()? as u32 * launch.cluster);
-        }
-        let (threads, bytes) = (launch.threads as i32, launch.shared_bytes as usize);
-        // SAFETY: as above.
-        let blocks = unsafe {
-            output(|count| {
-                sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(count, kernel.0, threads, bytes)
-            })
-        };
-        Ok(blocks.check()? as u32 * self.device.facts().multiprocessors)
-    }
 }

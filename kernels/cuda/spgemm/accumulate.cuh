@@ -1,136 +1,151 @@
-// Pieces that the accumulators share: sets of columns, sums in a fixed order, and the way out.
+// Pieces that the accumulators share: a hash set of columns, and sums in a fixed order.
 #pragma once
 
 #include "spgemm/products.cuh"
 
 namespace spgemm {
 
-// Finds or claims the slot of `column` in a table of 2^bits that never fills. Says if it is new.
-DEVICE bool insert(u32* table, u32 bits, u32 column, u32& slot) {
-    slot = column * 0x9e3779b1u >> (32 - bits);
-    for (u32 stride = 1;; stride++) {
-        const u32 held = atomicCAS(table + slot, NONE, column);
-        if (held == NONE || held == column) return held == NONE;
-        slot = (slot + stride) & ((1u << bits) - 1);
-    }
-}
-
-// Adds a batch's values to `sums[slots]` in a's order, with no atomics: products that may share a
-// slot take turns, and so do the warps of a block. A slot of NONE is skipped.
-template <bool WARPS_SHARE, class V, u32 STEPS>
-DEVICE void add_in_order(V* sums, const u32 (&slots)[STEPS], const Batch<V, STEPS>& batch) {
-    // A turn is one segment where they are long, else the n-th product of a step for each slot.
-    const bool by_segment = batch.segment_count <= 2 * STEPS;
-    u32 turns[STEPS], turn_counts[STEPS];
+// Finds or claims the slots of a batch's columns in a table of 2^bits, at least 32, that never
+// fills. Returns how many of this thread's were new.
+template <u32 STEPS>
+DEVICE u32 insert(u32* table, u32 bits, const u32 (&columns)[STEPS], u32 (&slots)[STEPS]) {
+    u32 held[STEPS], claimed = 0;
 #pragma unroll
     for (u32 step = 0; step < STEPS; step++) {
-        turns[step] = batch.segments[step], turn_counts[step] = 0;
-        if (!by_segment) turns[step] = __popc(__match_any_sync(ALL_LANES, slots[step]) & lanes_below());
-        if (slots[step] == NONE) turns[step] = NONE;
-        if (!by_segment) turn_counts[step] = __reduce_max_sync(ALL_LANES, turns[step] + 1);
+        // Swapping NONE for NONE is harmless, and cheaper than a branch.
+        slots[step] = columns[step] == NONE ? lane() : columns[step] * 0x9e3779b1u >> (32 - bits);
+        held[step] = atomicCAS(table + slots[step], NONE, columns[step]);
     }
-    const auto add = [&] {
-        if (by_segment) {
-            for (u32 turn = 0; turn < batch.segment_count; turn++) {
-                V before[STEPS];
 #pragma unroll
-                for (u32 step = 0; step < STEPS; step++) {
-                    before[step] = turns[step] == turn ? sums[slots[step]] : V(Semiring::zero);
-                }
-#pragma unroll
-                for (u32 step = 0; step < STEPS; step++) {
-                    const V sum = Semiring::add(before[step], batch.values[step]);
-                    if (turns[step] == turn) sums[slots[step]] = sum;
-                }
-                __syncwarp();
-            }
-            return;
+    for (u32 step = 0; step < STEPS; step++) {
+        const u32 column = columns[step];
+        if (column == NONE) held[step] = slots[step] = NONE;
+        for (u32 stride = 1; held[step] != NONE && held[step] != column; stride++) {
+            slots[step] = (slots[step] + stride) & ((1u << bits) - 1);
+            held[step] = atomicCAS(table + slots[step], NONE, column);
         }
-#pragma unroll
-        for (u32 step = 0; step < STEPS; step++) {
-#pragma unroll 1
-            for (u32 turn = 0; turn < turn_counts[step]; turn++) {
-                if (turns[step] == turn) {
-                    sums[slots[step]] = Semiring::add(sums[slots[step]], batch.values[step]);
-                }
-                __syncwarp();
-            }
-        }
-    };
-    if constexpr (WARPS_SHARE) {
-#pragma unroll 1
-        for (u32 turn = 0; turn < batch.busy_warps; turn++) {
-            if (turn == warp()) add();
-            __syncthreads();
-        }
-    } else {
-        add();
+        // Without this the lanes stay apart, and run the later steps one group at a time.
+        __syncwarp();
+        claimed += held[step] != column;
     }
+    return claimed;
 }
 
-DEVICE bool is_filtered(const Problem& p) { return p.least_kept != 0; }
-
-// Whether the filters keep a final, rounded value.
-template <class T>
-DEVICE bool keeps(const Problem& p, T value) {
-    u64 bits = 0;
-    memcpy(&bits, &value, sizeof(T));
-    return (bits & ((1ull << (8 * sizeof(T) - 1)) - 1)) >= p.least_kept;
-}
-
-template <class V>
-struct Entry {
-    u32 column;
-    V sum;
+// For a warp that has its sums to itself.
+struct Alone {
+    DEVICE bool is_shared() const { return false; }
+    DEVICE void take() {}
+    DEVICE void pass() {}
 };
 
-// Rounds, filters and stores a row's entries, or only counts those that the filters keep.
-template <class T, u32 SIZE>
-struct RowWriter {
-    using Threads = Team<SIZE>;
-    const Problem& p;
-    const Row row;
-    const u64 start;
-    u32 written = 0;
+// Warps that share sums pass a token round a ring, and load their next batch while others add.
+// All warps of the block make the same calls: `open`, then `take` and `pass` in turn, then `close`.
+class Ring {
+public:
+    // The block syncs before it first opens a ring.
+    DEVICE Ring() {
+        __shared__ u64 barriers[32];
+        own = u32(__cvta_generic_to_shared(barriers + warp()));
+        if (lane() == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(own) : "memory");
+    }
 
-    DEVICE RowWriter(const Problem& p, Row row)
-        : p(p), row(row), start(row.exists() && p.columns ? p.offsets[row.index] : 0) {}
+    // Rings of `warps` neighbours, a power of 2.
+    DEVICE void open(u32 warps) {
+        const u32 place = warp() & (warps - 1);
+        is_first = place == 0;
+        next = place == warps - 1 ? own - 8 * place : own + 8;
+        if (place == warps - 1) pass();
+    }
 
-    // Takes `entry(0)` to `entry(count - 1)`.
-    template <class Source>
-    DEVICE void append(u32 count, Source entry) {
-        if (!is_filtered(p)) {
-#pragma unroll 2
-            for (u32 i = Threads::rank(); i < count; i += SIZE) {
-                const auto [column, sum] = entry(i);
-                store(written + i, column, narrow<T>(sum));
-            }
-            written += count;
-            return;
-        }
-        const u32 limit = Threads::in_step(count);
-        for (u32 base = 0; base < limit; base += SIZE) {
-            const u32 i = base + Threads::rank();
-            const auto [column, sum] = i < count ? entry(i) : Entry<Accumulator<T>>{};
-            const T value = narrow<T>(sum);
-            const bool kept = i < count && keeps(p, value);
-            u32 total;
-            const u32 place = Threads::scan(u32(kept), total);
-            if (kept && p.columns) store(written + place, column, value);
-            written += total;
+    DEVICE bool is_shared() const { return next != own; }
+
+    DEVICE void take() {
+        if (!is_shared()) return;
+        asm volatile(
+#if __CUDA_ARCH__ >= 900
+            "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra "
+            "again; }"
+#else
+            "{ .reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra "
+            "again; }"
+#endif
+            ::"r"(own),
+            "r"(parity)
+            : "memory");
+        parity ^= 1;
+    }
+
+    DEVICE void pass() const {
+        __syncwarp();
+        if (is_shared() && lane() == 0) {
+            asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(next)
+                         : "memory");
         }
     }
 
-    DEVICE void finish() const {
-        if (!p.columns && row.exists() && Threads::rank() == 0) p.lengths[row.index] = written;
+    DEVICE void close() {
+        if (is_first) take();
     }
 
 private:
-    // Streaming stores leave the cache to b.
-    DEVICE void store(u32 place, u32 column, T value) const {
-        __stcs(p.columns + start + place, column);
-        __stcs(static_cast<T*>(p.values) + start + place, value);
-    }
+    u32 own, next;  // addresses of barriers
+    u32 parity = 0;
+    bool is_first;
 };
+
+// Adds a batch's values to `sums[slots]` in a's order, with no atomics: products that may share a
+// slot take turns. A slot of NONE is skipped.
+template <class V, u32 STEPS, class Token>
+DEVICE void add_in_order(V* sums, const u32 (&slots)[STEPS], const Batch<V, STEPS>& batch,
+                         Token& token) {
+    const u32 segments = batch.bounds[STEPS] - batch.bounds[0] + 1;
+    // A turn is a segment or, where those are short, the n-th product of a step for each slot.
+    // Matching slots costs more but saves turns, which other warps may be waiting for.
+    const bool by_segment = segments <= (token.is_shared() ? 6 : 4 * STEPS);
+    u32 turns[STEPS], last_turns[STEPS];
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+        turns[step] = slots[step] == NONE ? NONE : batch.segments[step];
+        last_turns[step] = batch.bounds[step + 1];
+    }
+    if (!by_segment) {
+#pragma unroll
+        for (u32 step = 0; step < STEPS; step++) {
+            const u32 turn = __popc(__match_any_sync(ALL_LANES, slots[step]) & lanes_below());
+            turns[step] = slots[step] == NONE ? NONE : turn;
+            last_turns[step] = __reduce_max_sync(ALL_LANES, slots[step] == NONE ? 0 : turn);
+        }
+    }
+    token.take();
+    if (segments <= STEPS - 1) {
+        // Segments span steps, whose loads can then overlap.
+#pragma unroll 1
+        for (u32 turn = batch.bounds[0]; turn <= batch.bounds[STEPS]; turn++) {
+            V before[STEPS];
+#pragma unroll
+            for (u32 step = 0; step < STEPS; step++) {
+                before[step] = turns[step] == turn ? sums[slots[step]] : V(Semiring::zero);
+            }
+#pragma unroll
+            for (u32 step = 0; step < STEPS; step++) {
+                const V sum = Semiring::add(before[step], batch.values[step]);
+                if (turns[step] == turn) sums[slots[step]] = sum;
+            }
+            __syncwarp();
+        }
+    } else {
+#pragma unroll
+        for (u32 step = 0; step < STEPS; step++) {
+            u32 turn = by_segment ? batch.bounds[step] : 0;
+#pragma unroll 1
+            do {
+                if (turns[step] == turn)
+                    sums[slots[step]] = Semiring::add(sums[slots[step]], batch.values[step]);
+                __syncwarp();
+            } while (turn++ != last_turns[step]);
+        }
+    }
+    token.pass();
+}
 
 }  // namespace spgemm

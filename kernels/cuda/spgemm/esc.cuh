@@ -5,7 +5,8 @@
 // crosses threads is finished by the thread where it began.
 #pragma once
 
-#include "spgemm/accumulate.cuh"
+#include "spgemm/filter.cuh"
+#include "spgemm/products.cuh"
 #include "spgemm/sort.cuh"
 
 namespace spgemm {
@@ -15,6 +16,7 @@ struct Esc {
     static constexpr u32 ITEMS = 8, CAPACITY = SIZE * ITEMS;
     using Threads = Team<SIZE>;
     using V = Accumulator<T>;
+    using Writer = RowWriter<T, SIZE, sizeof(Key) == 8>;
     using Packed = SortKey<Key, CAPACITY>;
 
     struct Carries {
@@ -75,37 +77,50 @@ struct Esc {
         return entries;
     }
 
-    // The window holds at most CAPACITY products.
-    static DEVICE void multiply(const Problem& p, Shared& shared, Window window, RowWriter<T, SIZE>& out) {
-        Products<T, SIZE> products(p, shared.products, out.row);
-        const u32 count = products.template for_each<ITEMS>(window, [&](const Batch<V, ITEMS>& batch) {
+    // Leaves the entries of a window with at most CAPACITY products in `shared`. Returns how many.
+    static DEVICE u32 multiply(const Problem& p, Shared& shared, Row row, Window window) {
+        Products<T, SIZE> products(p, &shared.products, row);
+        const u32 count =
+            products.template for_each<ITEMS>(window, [&](const Batch<V, ITEMS>& batch) {
 #pragma unroll
-            for (u32 step = 0; step < ITEMS; step++) {
-                if (batch.columns[step] == NONE) continue;
-                const u32 position = batch.position + step * Threads::LANES;
-                shared.keys[position] = Packed::pack(batch.columns[step] - window.first, position);
-                shared.values[position] = batch.values[step];
-            }
-        });
+                for (u32 step = 0; step < ITEMS; step++) {
+                    const u32 position = batch.position + step * Threads::LANES;
+                    const Key key = Packed::pack(batch.columns[step] - window.first, position);
+                    if (batch.columns[step] != NONE) shared.keys[position] = key;
+                    if (batch.columns[step] != NONE) shared.values[position] = batch.values[step];
+                }
+            });
         Key keys[ITEMS];
         sort<SIZE>(shared.keys, count, keys);
-        out.append(compress(shared, keys, count), [&](u32 i) {
-            return Entry<V>{window.first + u32(shared.keys[i]), shared.values[i]};
+        return compress(shared, keys, count);
+    }
+
+    template <class Out>
+    static DEVICE void write(const Shared& shared, u32 first_column, u32 entries, Out& out) {
+        out.append(entries, [&](u32 i) {
+            return Entry<V>{first_column + u32(shared.keys[i]), shared.values[i]};
         });
     }
 
     // The window is one column with any number of products, so there is nothing to sort.
-    static DEVICE void sum_column(const Problem& p, Window window, RowWriter<T, SIZE>& out) {
+    static DEVICE void sum_column(const Problem& p, Shared& shared, Window window, Writer& out) {
         V sum = Semiring::zero;
         for (u64 i = Threads::rank(); i < out.row.length; i += SIZE) {
-            const Segment segment(p, out.row.start + i, window);
+            const Segment segment(p, out.row.start + i, true, window);
             if (segment.length == 0) continue;
-            const V left = widen(static_cast<const T*>(p.a.values)[out.row.start + i]);
-            const V right = widen(static_cast<const T*>(p.b.values)[segment.start]);
+            const V left = widen(p, static_cast<const T*>(p.a.values)[out.row.start + i]);
+            const V right = widen(p, static_cast<const T*>(p.b.values)[segment.start]);
             sum = Semiring::add(sum, Semiring::multiply(left, right));
         }
-        sum = Threads::reduce(sum, [](V a, V b) { return Semiring::add(a, b); });
-        out.append(1, [&](u32) { return Entry<V>{window.first, sum}; });
+        Threads::sync();
+        shared.values[Threads::rank()] = sum;
+        Threads::sync();
+        out.append(1, [&](u32) {
+            V total = Semiring::zero;
+#pragma unroll 1
+            for (u32 i = 0; i < SIZE; i++) total = Semiring::add(total, shared.values[i]);
+            return Entry<V>{window.first, total};
+        });
     }
 };
 
@@ -114,9 +129,24 @@ DEVICE void esc_rows(const Problem& p) {
     using Method = Esc<T, SIZE, Key>;
     __shared__ typename Method::Shared shared[Team<SIZE>::PER_BLOCK];
     const Task task(p, Team<SIZE>::in_grid());
-    RowWriter<T, SIZE> out(p, task.row);
-    Method::multiply(p, shared[Team<SIZE>::in_block()], Window::whole(task.profile), out);
-    out.finish();
+    typename Method::Writer out(p, task.row);
+    const u32 own = Team<SIZE>::in_block();
+    const u32 entries = Method::multiply(p, shared[own], task.row, Window::whole(task.profile));
+    if constexpr (SIZE >= 32) {
+        Method::write(shared[own], task.profile.first, entries, out);
+        out.finish();
+    } else {
+        // The cache serves requests, not bytes, so the whole warp stores one row at a time.
+#pragma unroll 1
+        for (u32 first_lane = 0; first_lane < 32; first_lane += SIZE) {
+            const auto theirs = [&](u32 value) {
+                return __shfl_sync(ALL_LANES, value, first_lane);
+            };
+            auto wide = out.for_warp(first_lane);
+            Method::write(shared[theirs(own)], theirs(task.profile.first), theirs(entries), wide);
+            wide.finish();
+        }
+    }
 }
 
 template <class T, u32 SIZE>
@@ -124,11 +154,12 @@ DEVICE void esc_windows(const Problem& p) {
     using Method = Esc<T, SIZE, u64>;
     __shared__ typename Method::Shared shared;
     const Task task(p, blockIdx.x);
-    RowWriter<T, SIZE> out(p, task.row);
-    for_each_window<SIZE>(p, task.row, task.profile, Method::CAPACITY, 1, [&](Window window, u32 products) {
-        if (products <= Method::CAPACITY) Method::multiply(p, shared, window, out);
-        else Method::sum_column(p, window, out);
-    });
+    typename Method::Writer out(p, task.row);
+    for_each_window<SIZE>(
+        p, task.row, task.profile, Method::CAPACITY, 1, [&](Window window, u32 products) {
+            if (products > Method::CAPACITY) return Method::sum_column(p, shared, window, out);
+            Method::write(shared, window.first, Method::multiply(p, shared, task.row, window), out);
+        });
     out.finish();
 }
 

@@ -4,7 +4,10 @@
 // of (column, slot) are gathered from the table and sorted.
 #pragma once
 
+#include <bit>
+
 #include "spgemm/accumulate.cuh"
+#include "spgemm/filter.cuh"
 #include "spgemm/sort.cuh"
 
 namespace spgemm {
@@ -12,8 +15,10 @@ namespace spgemm {
 template <class T, u32 SIZE, u32 ITEMS, class Key>
 struct Hash {
     static constexpr u32 CAPACITY = SIZE * ITEMS, SLOTS = 2 * CAPACITY, STEPS = 4;
+    static constexpr u32 SLOT_BITS = std::countr_zero(SLOTS);
     using Threads = Team<SIZE>;
     using V = Accumulator<T>;
+    using Writer = RowWriter<T, SIZE, Threads::IS_BLOCK>;
     using Packed = SortKey<Key, SLOTS>;
 
     struct Shared {
@@ -38,26 +43,24 @@ struct Hash {
 #pragma unroll
         for (u32 i = 0; i < SLOTS / SIZE; i++) {
             if (columns[i] == NONE) continue;
-            shared.keys[place++] = Packed::pack(columns[i] - window.first, i * SIZE + Threads::rank());
+            shared.keys[place++] =
+                Packed::pack(columns[i] - window.first, i * SIZE + Threads::rank());
         }
         return entries;
     }
 
     // The window holds at most CAPACITY entries.
-    static DEVICE void multiply(const Problem& p, Shared& shared, Window window, RowWriter<T, SIZE>& out) {
+    template <class Token>
+    static DEVICE void multiply(const Problem& p, Shared& shared, Window window, Token& token,
+                                Writer& out) {
         Threads::fill(shared.table, SLOTS, NONE);
 #pragma unroll
         for (u32 i = 0; i < SLOTS; i += SIZE) shared.sums[i + Threads::rank()] = Semiring::zero;
-        Products<T, SIZE> products(p, shared.products, out.row);
+        Products<T, SIZE> products(p, &shared.products, out.row);
         products.template for_each<STEPS>(window, [&](const Batch<V, STEPS>& batch) {
             u32 slots[STEPS];
-#pragma unroll
-            for (u32 step = 0; step < STEPS; step++) {
-                const u32 column = batch.columns[step];
-                slots[step] = NONE;
-                if (column != NONE) insert(shared.table, __popc(SLOTS - 1), column, slots[step]);
-            }
-            add_in_order<Threads::IS_BLOCK>(shared.sums, slots, batch);
+            insert(shared.table, SLOT_BITS, batch.columns, slots);
+            add_in_order(shared.sums, slots, batch, token);
         });
         Threads::sync();
 
@@ -80,8 +83,9 @@ DEVICE void hash_rows(const Problem& p) {
     using Method = Hash<T, 32, ITEMS, u32>;
     __shared__ typename Method::Shared shared[Team<32>::PER_BLOCK];
     const Task task(p, Team<32>::in_grid());
-    RowWriter<T, 32> out(p, task.row);
-    Method::multiply(p, shared[warp()], Window::whole(task.profile), out);
+    typename Method::Writer out(p, task.row);
+    Alone token;
+    Method::multiply(p, shared[warp()], Window::whole(task.profile), token, out);
     out.finish();
 }
 
@@ -90,11 +94,16 @@ DEVICE void hash_windows(const Problem& p) {
     using Method = Hash<T, SIZE, 4, u64>;
     __shared__ typename Method::Shared shared;
     const Task task(p, blockIdx.x);
-    RowWriter<T, SIZE> out(p, task.row);
+    typename Method::Writer out(p, task.row);
+    Ring ring;
+    __syncthreads();
+    ring.open(SIZE / 32);
     // A row whose entries fit needs no windows, however many products it has.
     const u32 max_span = task.profile.entries <= Method::CAPACITY ? NONE : Method::CAPACITY;
-    for_each_window<SIZE>(p, task.row, task.profile, Method::CAPACITY, max_span,
-                          [&](Window window, u32) { Method::multiply(p, shared, window, out); });
+    for_each_window<SIZE>(
+        p, task.row, task.profile, Method::CAPACITY, max_span,
+        [&](Window window, u32) { Method::multiply(p, shared, window, ring, out); });
+    ring.close();
     out.finish();
 }
 

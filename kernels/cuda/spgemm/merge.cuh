@@ -1,9 +1,10 @@
 // The shortest rows: one thread merges the few rows of b, with a cursor for each in registers.
 //
-// A thread stages 8 entries at a time in shared memory, and 8 lanes then store them side by side.
+// A thread stages 16 entries at a time in shared memory, and 16 lanes then store them side by side.
 #pragma once
 
-#include "spgemm/accumulate.cuh"
+#include "spgemm/filter.cuh"
+#include "spgemm/products.cuh"
 
 namespace spgemm {
 
@@ -17,19 +18,18 @@ struct Cursors {
     DEVICE Cursors(const Problem& p, Row row) {
 #pragma unroll
         for (u32 way = 0; way < WAYS; way++) {
-            const Segment segment = way < row.length ? Segment(p, row.start + way) : Segment();
+            const Segment segment(p, row.start + way, way < row.length);
             places[way] = u32(segment.start), ends[way] = places[way] + segment.length;
             products += segment.length;
         }
     }
 
-    DEVICE void look(const Problem& p, u32 way) {
-        columns[way] = places[way] < ends[way] ? __ldg(p.b.columns + places[way]) : NONE;
-    }
-
     DEVICE void start(const Problem& p) {
 #pragma unroll
-        for (u32 way = 0; way < WAYS; way++) look(p, way);
+        for (u32 way = 0; way < WAYS; way++) {
+            columns[way] = NONE;
+            load_if(places[way] < ends[way], p.b.columns + places[way], columns[way]);
+        }
     }
 
     DEVICE u32 least() const {
@@ -42,7 +42,9 @@ struct Cursors {
     DEVICE void pass(const Problem& p, u32 column) {
 #pragma unroll
         for (u32 way = 0; way < WAYS; way++) {
-            if (columns[way] == column) places[way]++, look(p, way);
+            const bool hit = columns[way] == column;
+            if (hit) places[way]++, columns[way] = NONE;
+            load_if(hit && places[way] < ends[way], p.b.columns + places[way], columns[way]);
         }
     }
 };
@@ -58,7 +60,7 @@ DEVICE void with_ways(u32 length, Body body) {
 
 template <class T>
 struct MergeStage {
-    static constexpr u32 DEPTH = 8;
+    static constexpr u32 DEPTH = 16;
     u64 starts[32];
     u32 counts[32];
     // The odd pitch spreads the lanes over the banks.
@@ -69,12 +71,14 @@ struct MergeStage {
         starts[lane()] = start, counts[lane()] = count;
         __syncwarp();
         const u32 i = lane() % DEPTH;
-#pragma unroll
+#pragma unroll 4
         for (u32 group = 0; group < 32; group += 32 / DEPTH) {
             const u32 owner = group + lane() / DEPTH;
-            if (i >= counts[owner]) continue;
-            p.columns[starts[owner] + i] = columns[owner][i];
-            static_cast<T*>(p.values)[starts[owner] + i] = values[owner][i];
+            const u64 place = starts[owner] + i;
+            const u32 column = columns[owner][i];
+            const T value = values[owner][i];
+            if (i < counts[owner] && p.columns) p.columns[place] = column;
+            if (i < counts[owner]) static_cast<T*>(p.values)[place] = value;
         }
         __syncwarp();
     }
@@ -83,11 +87,13 @@ struct MergeStage {
 template <class T, u32 WAYS>
 DEVICE void merge_row(const Problem& p, Row row, MergeStage<T>& stage) {
     using V = Accumulator<T>;
-    const u64 start = row.exists() && p.columns ? p.offsets[row.index] : 0;
+    const u64 start = row.exists() && p.values ? p.offsets[row.index] : 0;
     V factors[WAYS];
 #pragma unroll
     for (u32 way = 0; way < WAYS; way++) {
-        factors[way] = way < row.length ? widen(__ldg(static_cast<const T*>(p.a.values) + row.start + way)) : 0;
+        T left = {};
+        load_if(way < row.length, static_cast<const T*>(p.a.values) + row.start + way, left);
+        factors[way] = widen(p, left);
     }
     Cursors<WAYS> cursors(p, row);
     cursors.start(p);
@@ -96,28 +102,31 @@ DEVICE void merge_row(const Problem& p, Row row, MergeStage<T>& stage) {
         u32 staged = 0;
 #pragma unroll 1
         for (; staged < stage.DEPTH && column != NONE; column = cursors.least()) {
-            T right[WAYS];
+            T right[WAYS] = {};
             bool hits[WAYS];
 #pragma unroll
             for (u32 way = 0; way < WAYS; way++) {
                 hits[way] = cursors.columns[way] == column;
-                right[way] = hits[way] ? __ldg(static_cast<const T*>(p.b.values) + cursors.places[way]) : T();
+                load_if(hits[way], static_cast<const T*>(p.b.values) + cursors.places[way],
+                        right[way]);
             }
             cursors.pass(p, column);
             V sum = Semiring::zero;
 #pragma unroll
             for (u32 way = 0; way < WAYS; way++) {
-                if (hits[way]) sum = Semiring::add(sum, Semiring::multiply(factors[way], widen(right[way])));
+                if (hits[way])
+                    sum =
+                        Semiring::add(sum, Semiring::multiply(factors[way], widen(p, right[way])));
             }
-            const T value = narrow<T>(sum);
+            const T value = narrow<T>(p, sum);
             stage.columns[lane()][staged] = column;
             stage.values[lane()][staged] = value;
-            staged += keeps(p, value);
+            staged += !p.filter.needs_count || keeps(p.filter, row.index, column, value, true);
         }
-        if (p.columns) stage.flush(p, start + written, staged);
+        if (p.values) stage.flush(p, start + written, staged);
         written += staged;
     }
-    if (!p.columns && row.exists()) p.lengths[row.index] = written;
+    if (!p.values && row.exists()) p.lengths[row.index] = written;
 }
 
 template <class T>
@@ -125,7 +134,8 @@ DEVICE void merge_rows(const Problem& p) {
     __shared__ MergeStage<T> stages[Team<1>::BLOCK_THREADS / 32];
     const u32 place = Team<1>::in_grid();
     const Row row = place < p.list_length ? Row(p, p.lists[p.list_start + place]) : Row();
-    with_ways(row.length, [&](auto ways) { merge_row<T, decltype(ways)::value>(p, row, stages[warp()]); });
+    with_ways(row.length,
+              [&](auto ways) { merge_row<T, decltype(ways)::value>(p, row, stages[warp()]); });
 }
 
 }  // namespace spgemm

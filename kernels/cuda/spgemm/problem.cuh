@@ -1,5 +1,5 @@
-// What every SpGEMM kernel receives, and the choice of an accumulator for a row.
-// backend-cuda/src/spgemm/problem.rs mirrors Algorithm, Bin, Summary and Problem.
+// What every SpGEMM kernel receives.
+// backend-cuda/src/spgemm/problem.rs mirrors Algorithm, Bin, Summary, Filter and Problem.
 #pragma once
 
 #include "element.cuh"
@@ -28,25 +28,30 @@ struct Semiring {
 
 enum class Algorithm : u32 { Auto, Esc, Hash };
 
-// The numeric kernels, in launch order: the longest rows start first.
+// The numeric kernels, in launch order. The longest rows start first, and so do the kernels with
+// the most shared memory, since a multiprocessor must drain before it can give more.
 enum Bin : u8 {
-    BitmapSplit,
-    EscWindows,
+    Block1024,  // threads a row, on a bitmap or a mask
+    Block512,
+    Block256,
+    Block128,
+    Block64,
+    Block32,
     HashWindows,
-    BitmapLarge,
-    BitmapSmall,
-    Esc2048,
-    Esc1024,
-    Hash256,
+    Hash256,  // entries a row
     Hash128,
-    Esc512,
+    Merge,
+    EscWindows,
     EscWide,
+    Esc2048,  // products a row
+    Esc1024,
+    Esc512,
     Esc256,
     Esc128,
     Esc64,
-    Merge,
     BINS,
     Empty = BINS,
+    Undecided,
 };
 
 // The teams of the symbolic phase.
@@ -62,7 +67,7 @@ struct alignas(16) Profile {
 
 // Zero between calls.
 struct Counters {
-    u64 heavy_products;
+    u64 products;  // of the queued rows, roughly
     u32 queued[QUEUES];
     u32 heavy_taken;
     u32 tiles_done;
@@ -72,7 +77,7 @@ struct Counters {
 // What the host waits for.
 struct Summary {
     u64 entries;
-    u64 heavy_products;  // in rows that a whole block counted
+    u64 products;
     u32 binned[BINS];
     u32 ready;
 };
@@ -83,12 +88,24 @@ struct Csr {
     const void* values;
 };
 
+// As core's Filter, with thresholds as integers.
+struct Filter {
+    const u64* mask_offsets;  // null without a mask
+    const u32* mask_columns;
+    u64 least_magnitude, least_rank, nan_magnitude;
+    u32 first_row;
+    u32 top_k;  // NONE keeps all
+    bool by_magnitude, skip_diagonal, upper_triangle;
+    bool mask_leads;   // the Block bins accumulate into the mask's row
+    bool needs_count;  // filters by place or value, so the symbolic phase gives only bounds
+};
+
 struct Problem {
     Csr a, b;
-    u64* offsets;
-    u32* columns;  // null while the numeric kernels only count what the filters keep
-    void* values;
-    u64 least_kept;  // magnitude bits; 0 keeps all
+    u64* offsets;  // null if `place` need only list the rows
+    u32* columns;  // null in a plan's repeat
+    void* values;  // null while the numeric kernels only count what the filters keep
+    Filter filter;
 
     Profile* profiles;  // per row, unless merged
     u32* lengths;       // per row, of the result
@@ -101,27 +118,50 @@ struct Problem {
 
     u32 rows, width, list_capacity;
     Algorithm algorithm;
-    u32 merge_limit;         // products; 0 if 32 bits cannot index b
-    u32 warp_limit;          // the most products that one warp takes
-    u32 small_bitmap_bytes;  // the dynamic shared memory of BitmapSmall
+    u32 is_bf16;
+    u32 merge_limit;               // products, in rows unlike their neighbours; 0 forbids merging
+    u32 count_limit;               // the most work that one warp counts
+    u32 block_bytes[Block32 + 1];  // the dynamic shared memory of each such bin
 
     // Of this launch.
     u32 lead_blocks;  // that take the long rows, in the symbolic kernels
     u32 list_start, list_length;
     u32 shared_bytes;
-    u32 max_pieces, piece_products;  // how BitmapSplit divides a row among blocks
+    u32 max_pieces, piece_products;  // how a bitmap row is divided among blocks
+};
+
+// f16 and bf16 share their kernels, in which the element type is u16.
+template <class T>
+DEVICE Accumulator<T> widen(const Problem& p, T value) {
+    if constexpr (sizeof(T) > 2) return value;
+    else return p.is_bf16 ? ::widen(__ushort_as_bfloat16(value)) : ::widen(__ushort_as_half(value));
+}
+
+template <class T>
+DEVICE T narrow(const Problem& p, Accumulator<T> sum) {
+    if constexpr (sizeof(T) > 2) return sum;
+    else
+        return p.is_bf16 ? __bfloat16_as_ushort(::narrow<bf16>(sum))
+                         : __half_as_ushort(::narrow<f16>(sum));
+}
+
+// Where a row lies in its matrix.
+struct Span {
+    u64 start = 0;
+    u32 length = 0;
+
+    Span() = default;
+    DEVICE Span(const u64* offsets, u32 row) : start(__ldg(offsets + row)) {
+        length = u32(__ldg(offsets + row + 1) - start);
+    }
 };
 
 // A row of a. Teams without work hold an empty one with index NONE.
-struct Row {
+struct Row : Span {
     u32 index = NONE;
-    u32 length = 0;
-    u64 start = 0;
 
     Row() = default;
-    DEVICE Row(const Problem& p, u32 row) : index(row), start(__ldg(p.a.offsets + row)) {
-        length = u32(__ldg(p.a.offsets + row + 1) - start);
-    }
+    DEVICE Row(const Problem& p, u32 row) : Span(p.a.offsets, row), index(row) {}
     DEVICE bool exists() const { return index != NONE; }
 };
 
@@ -136,52 +176,5 @@ struct Task {
         profile = p.profiles[row.index];
     }
 };
-
-constexpr u32 MERGE_WAYS = 8;
-constexpr u32 MERGE_ENTRIES = 32;
-constexpr u32 BITMAP_COLUMNS = 1 << 17;
-constexpr u32 GIANT_PRODUCTS = 1 << 14;
-
-// Whether a 32-bit sort key holds a column of the span beside an index below `slots`.
-DEVICE bool packs(u32 span, u32 slots) { return span < NONE / slots; }
-
-DEVICE Bin esc_bin(u32 work, u32 span) {
-    if (work <= 64 && packs(span, 64)) return Esc64;
-    if (work <= 128 && packs(span, 128)) return Esc128;
-    if (work <= 256) return packs(span, 256) ? Esc256 : EscWide;
-    if (work <= 512 && packs(span, 512)) return Esc512;
-    if (work <= 1024 && packs(span, 1024)) return Esc1024;
-    return work <= 2048 && packs(span, 2048) ? Esc2048 : EscWindows;
-}
-
-DEVICE Bin choose_bin(const Problem& p, u32 length, Profile row) {
-    if (row.entries == 0) return Empty;
-    // An entry of a costs about a product, even where its row of b is empty.
-    const u32 work = max(row.products, length), span = row.span();
-    const bool warp_hashes = row.entries <= 256 && work <= p.warp_limit && packs(span, 512);
-    const Bin hash = !warp_hashes ? HashWindows : row.entries <= 128 ? Hash128 : Hash256;
-    if (p.algorithm == Algorithm::Hash) return hash;
-    if (p.algorithm == Algorithm::Esc) return esc_bin(work, span);
-
-    if (length <= MERGE_WAYS && row.products <= p.merge_limit && row.entries <= MERGE_ENTRIES) {
-        return Merge;
-    }
-    // Hashing sorts entries where ESC sorts products, so it pays when many products share a column.
-    if (warp_hashes && work > 256 && row.products >= 2 * row.entries) return hash;
-    const bool dense_enough = span <= BITMAP_COLUMNS || (work > 2048 && span / 128 <= work);
-    if (work <= 512 || !dense_enough) return esc_bin(work, span);
-    if (work > GIANT_PRODUCTS) return BitmapSplit;
-    const bool small = span <= BITMAP_COLUMNS && work <= GIANT_PRODUCTS / 2 &&
-                       span / 5 + max(row.entries, 128u) * 10 + 64 <= p.small_bitmap_bytes;
-    return small ? BitmapSmall : BitmapLarge;
-}
-
-// Ends the symbolic phase of a row.
-DEVICE void record(const Problem& p, Row row, Profile profile) {
-    const Bin bin = choose_bin(p, row.length, profile);
-    p.lengths[row.index] = profile.entries;
-    p.bins[row.index] = bin;
-    if (bin < Merge) p.profiles[row.index] = profile;
-}
 
 }  // namespace spgemm

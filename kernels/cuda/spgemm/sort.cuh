@@ -41,7 +41,8 @@ DEVICE void compare_across_threads(Key (&keys)[ITEMS], u32 distance, Key* exchan
         for (u32 i = 0; i < ITEMS; i++) others[i] = exchange[i * SIZE + (rank ^ flipped_bits)];
     } else {
 #pragma unroll
-        for (u32 i = 0; i < ITEMS; i++) others[i] = __shfl_xor_sync(ALL_LANES, keys[i], flipped_bits);
+        for (u32 i = 0; i < ITEMS; i++)
+            others[i] = __shfl_xor_sync(ALL_LANES, keys[i], flipped_bits);
     }
     const bool upper = rank & distance;
 #pragma unroll
@@ -60,6 +61,7 @@ DEVICE void sort(Key* memory, u32 count, Key (&keys)[ITEMS]) {
         const u32 place = i * SIZE + Team<SIZE>::rank();
         keys[i] = place < count ? memory[place] : ~Key(0);
     }
+    constexpr u32 UNROLL = SIZE <= 32 && sizeof(Key) == 4 ? 5 : 1;
     const auto finish_merge = [&](u32 run) {
 #pragma unroll
         for (u32 distance = ITEMS / 2; distance > 0; distance /= 2) {
@@ -71,10 +73,10 @@ DEVICE void sort(Key* memory, u32 count, Key (&keys)[ITEMS]) {
         compare_in_thread(keys, 2 * run - 1);
         finish_merge(run);
     }
-#pragma unroll 1
+#pragma unroll UNROLL
     for (u32 threads = 1; threads < SIZE; threads *= 2) {
         compare_across_threads<SIZE, true>(keys, threads, memory);
-#pragma unroll 1
+#pragma unroll UNROLL
         for (u32 distance = threads / 2; distance > 0; distance /= 2) {
             compare_across_threads<SIZE, false>(keys, distance, memory);
         }

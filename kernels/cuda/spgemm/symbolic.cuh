@@ -5,6 +5,7 @@
 // its columns in a set: a bitmap where the span fits, else a hash table.
 #pragma once
 
+#include "spgemm/accumulate.cuh"
 #include "spgemm/merge.cuh"
 
 namespace spgemm {
@@ -12,6 +13,8 @@ namespace spgemm {
 constexpr u32 SYMBOLIC_THREADS = 256;
 // The longest rows of a that one thread, and one warp, profiles. Longer ones wait for a block.
 constexpr u32 THREAD_PROFILES = 32, WARP_PROFILES = 256;
+// Rows with more work than this are counted first.
+constexpr u32 GIANT_WORK = 1 << 14;
 // Words of a column set, for each thread of its team.
 constexpr u32 SET_WORDS = 32;
 // A set takes any products within this span, or this many products within any span.
@@ -22,37 +25,34 @@ constexpr u32 SET_PRODUCTS = SIZE * SET_WORDS * 3 / 4;
 
 // Two queues grow towards each other in each half of the lists.
 DEVICE u32& queue_slot(const Problem& p, u32 queue, u32 place) {
-    return p.lists[u64(queue / 2) * p.list_capacity + (queue % 2 ? p.list_capacity - 1 - place : place)];
+    return p.lists[u64(queue / 2) * p.list_capacity +
+                   (queue % 2 ? p.list_capacity - 1 - place : place)];
 }
 
 // A team of 1 is a thread on its own.
-template <u32 SIZE, bool WITH_SPAN = true>
+template <u32 SIZE>
 DEVICE Profile profile_row(const Problem& p, Row row) {
     using Threads = Team<SIZE>;
-    constexpr u32 IN_FLIGHT = 4;
+    constexpr u32 IN_FLIGHT = 8;
     u64 products = 0;
-    u32 first = WITH_SPAN ? NONE : 0, last = WITH_SPAN ? 0 : p.width - 1;
+    u32 first = NONE, last = 0;
 #pragma unroll 1
     for (u64 base = Threads::rank(); base < row.length; base += IN_FLIGHT * SIZE) {
-        Segment segments[IN_FLIGHT];
+        const u32 left = row.length - u32(base);
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; i++) {
-            // Past the end, the last entry again: loads without branches overlap.
-            segments[i] = Segment(p, row.start + min(base + i * SIZE, u64(row.length - 1)));
-        }
-#pragma unroll
-        for (u32 i = 0; i < IN_FLIGHT; i++) {
-            const u32 length = base + i * SIZE < row.length ? segments[i].length : 0;
-            const u32* columns = p.b.columns + segments[i].start;
-            products += length;
-            if constexpr (WITH_SPAN) {
-                first = min(first, length ? __ldg(columns) : NONE);
-                last = max(last, length ? __ldg(columns + length - 1) : 0);
-            }
+            const Segment segment(p, row.start + base + i * SIZE, i * SIZE < left);
+            const u32* columns = p.b.columns + segment.start;
+            u32 low = NONE, high = 0;
+            load_if(segment.length != 0, columns, low);
+            load_if(segment.length != 0, columns + segment.length - 1, high);
+            products += segment.length, first = min(first, low), last = max(last, high);
         }
     }
     if constexpr (SIZE > 1) {
-        products = Threads::sum(products), first = Threads::least(first), last = ~Threads::least(~last);
+        products = Threads::sum(products);
+        first = Threads::least(first);
+        last = ~Threads::least(~last);
     }
     return {u32(min(products, u64(NONE))), first, last, 0};
 }
@@ -60,19 +60,29 @@ DEVICE Profile profile_row(const Problem& p, Row row) {
 // Every lane of the warp calls this, with a row or without.
 DEVICE void enqueue(const Problem& p, Row row, Profile profile) {
     u32 queue = QUEUES;
-    if (row.exists() && profile.products == 0) {
-        record(p, row, profile);
-    } else if (row.exists()) {
-        p.profiles[row.index] = profile;
-        const u32 work = max(profile.products, row.length);
-        const bool fits_warp = work <= SET_PRODUCTS<32> || profile.span() <= SET_SPAN<32>;
-        if (work <= 128) queue = ShortRows;
-        else if (work <= p.warp_limit && fits_warp) queue = WarpRows;
-        else queue = work <= GIANT_PRODUCTS ? BlockRows : GiantRows;
+    // The mask's row bounds the entries, so there is nothing to count.
+    if (row.exists() && p.filter.mask_leads) {
+        profile.entries = Span(p.filter.mask_offsets, row.index).length;
+        if (profile.entries == 0) profile.products = 0;
     }
+    if (row.exists()) {
+        p.bins[row.index] = profile.products == 0 ? Empty : Undecided;
+        if (profile.products == 0) p.lengths[row.index] = 0;
+        else p.profiles[row.index] = profile;
+    }
+    if (row.exists() && profile.products != 0 && profile.entries == 0) {
+        const u32 work = estimate_work(row.length, profile);
+        const bool fits_warp = work <= SET_PRODUCTS<32> || profile.span() <= SET_SPAN<32>;
+        if (row.length > WARP_PROFILES || work > GIANT_WORK) queue = GiantRows;
+        else if (work <= 128 && row.length <= 16) queue = ShortRows;
+        else queue = work <= p.count_limit && fits_warp ? WarpRows : BlockRows;
+    }
+    const u32 products = Team<32>::sum(row.exists() ? min(profile.products, 1u << 26) : 0);
+    if (lane() == 0 && products != 0) atomicAdd(&p.counters->products, u64(products));
     const u32 peers = __match_any_sync(ALL_LANES, queue), leader = __ffs(peers) - 1;
     u32 place = 0;
-    if (queue != QUEUES && lane() == leader) place = atomicAdd(&p.counters->queued[queue], __popc(peers));
+    if (queue != QUEUES && lane() == leader)
+        place = atomicAdd(&p.counters->queued[queue], __popc(peers));
     place = __shfl_sync(ALL_LANES, place, leader) + __popc(peers & lanes_below());
     if (queue != QUEUES) queue_slot(p, queue, place) = row.index;
 }
@@ -87,7 +97,8 @@ DEVICE void analyze_long_rows(const Problem& p) {
         Row row = index < p.rows ? Row(p, u32(index)) : Row();
         if (row.length <= THREAD_PROFILES) row = Row();
         if (!__any_sync(ALL_LANES, row.exists())) continue;
-        Profile profile = {NONE, 0, 0, 0};
+        // A guess, for rows that wait for a block.
+        Profile profile = {64 * min(row.length, 1u << 20), 0, 0, 0};
         u32 waiting = __ballot_sync(ALL_LANES, row.exists() && row.length <= WARP_PROFILES);
         for (; waiting; waiting &= waiting - 1) {
             const u32 owner = __ffs(waiting) - 1;
@@ -105,20 +116,25 @@ DEVICE void analyze_short_rows(const Problem& p) {
     Profile profile = {0, 0, p.width - 1, 0};
     const bool few_ways = row.exists() && row.length <= MERGE_WAYS;
     with_ways(few_ways ? row.length : 0, [&](auto ways) {
-        if (!few_ways) return;
-        Cursors<decltype(ways)::value> cursors(p, row);
+        Cursors<decltype(ways)::value> cursors(p, few_ways ? row : Row());
         profile.products = u32(min(cursors.products, u64(NONE)));
-        if (profile.products > min(p.merge_limit, MERGE_ENTRIES)) return;
+        // Where neighbouring rows read neighbouring parts of b, as in meshes, longer merges pay.
+        const u32 step = cursors.places[0] - __shfl_up_sync(ALL_LANES, cursors.places[0], 1);
+        const bool is_regular = __popc(__ballot_sync(ALL_LANES, step - 1 < 16)) >= 24;
+        if (profile.products > (is_regular && p.merge_limit != 0 ? 64 : p.merge_limit)) return;
         cursors.start(p);
-        for (u32 column; (column = cursors.least()) != NONE; profile.entries++) cursors.pass(p, column);
+        for (u32 column; (column = cursors.least()) != NONE; profile.entries++)
+            cursors.pass(p, column);
     });
-    if (profile.entries != 0) {
-        record(p, row, profile);
+    __syncwarp();
+    if (profile.entries != 0 && profile.entries <= p.filter.top_k &&
+        p.algorithm == Algorithm::Auto) {
+        p.bins[row.index] = Merge, p.lengths[row.index] = profile.entries;
         row = Row();
-    } else if (row.exists()) {
-        if (!few_ways) profile = profile_row<1, false>(p, row);
+    } else if (row.exists() && profile.entries == 0) {
         // The span costs two more loads for each entry, and short rows can do without.
-        if (profile.products > 256 || !packs(p.width, 512)) profile = profile_row<1>(p, row);
+        const bool needs_span = profile.products > 128 || !packs(p.width, 512);
+        if (!few_ways || needs_span) profile = profile_row<1>(p, row);
     }
     if (__any_sync(ALL_LANES, row.exists())) enqueue(p, row, profile);
 }
@@ -136,29 +152,31 @@ struct ColumnSet {
     // This thread's share of the distinct columns in a window that the set takes.
     DEVICE u32 count(const Problem& p, Row row, Window window, u32 product_count) {
         constexpr u32 STEPS = 8, MAX_WORDS = SIZE * SET_WORDS;
-        const u32 hash_words = min(3 * min(product_count, MAX_WORDS), MAX_WORDS);
+        const u32 hash_words = min(5 * min(product_count, MAX_WORDS), MAX_WORDS);
         const u32 bitmap_words = (window.span() - 1) / 32 + 1;
         // Marking is cheaper than probing, which pays for clearing a few more words.
-        const bool is_bitmap = bitmap_words <= min(4 * hash_words, MAX_WORDS);
+        const bool is_bitmap =
+            __all_sync(ALL_LANES, bitmap_words <= min(3 * hash_words, MAX_WORDS));
         const u32 bits = 32 - __clz(max(is_bitmap ? bitmap_words : hash_words, 32u) - 1);
         Team<SIZE>::sync();
         Team<SIZE>::fill(words, 1 << bits, is_bitmap ? 0 : NONE);
 
         u32 distinct = 0;
-        Products<Pattern, SIZE>(p, products, row).template for_each<STEPS>(window, [&](const auto& batch) {
-#pragma unroll
-            for (const u32 column : batch.columns) {
-                if (column == NONE) continue;
-                if (is_bitmap) {
-                    // Neighbouring columns go to different words, so their atomics do not queue.
-                    const u32 offset = column - window.first, bit = 1u << (offset >> bits);
-                    distinct += !(atomicOr(words + (offset & ((1 << bits) - 1)), bit) & bit);
-                } else {
-                    u32 slot;
-                    distinct += insert(words, bits, column, slot);
+        Products<Pattern, SIZE>(p, &products, row)
+            .template for_each<STEPS>(window, [&](const auto& batch) {
+                if (!is_bitmap) {
+                    u32 slots[STEPS];
+                    distinct += insert(words, bits, batch.columns, slots);
+                    return;
                 }
-            }
-        });
+#pragma unroll
+                for (const u32 column : batch.columns) {
+                    // Neighbouring columns go to different words, so their atomics do not queue.
+                    const u32 offset = column == NONE ? lane() : column - window.first;
+                    const u32 bit = column == NONE ? 0 : 1u << (offset >> bits);
+                    distinct += (~atomicOr(words + (offset & ((1 << bits) - 1)), bit) & bit) != 0;
+                }
+            });
         return distinct;
     }
 };
@@ -166,22 +184,23 @@ struct ColumnSet {
 DEVICE void count_heavy_rows(const Problem& p, ColumnSet<SYMBOLIC_THREADS>& set) {
     constexpr u32 SIZE = SYMBOLIC_THREADS;
     __shared__ u32 ticket;
-    const u32 giants = p.counters->queued[GiantRows], total = giants + p.counters->queued[BlockRows];
-    u64 products = 0;
+    const u32 giants = p.counters->queued[GiantRows];
+    const u32 total = giants + p.counters->queued[BlockRows];
     for (u32 place = blockIdx.x; place < total; place = ticket) {
         u32 next = 0;
         if (threadIdx.x == 0) next = atomicAdd(&p.counters->heavy_taken, 1);
-        const Row row(p, place < giants ? queue_slot(p, GiantRows, place) : queue_slot(p, BlockRows, place - giants));
-        Profile profile = row.length > WARP_PROFILES ? profile_row<SIZE>(p, row) : p.profiles[row.index];
+        const Row row(p, place < giants ? queue_slot(p, GiantRows, place)
+                                        : queue_slot(p, BlockRows, place - giants));
+        Profile profile =
+            row.length > WARP_PROFILES ? profile_row<SIZE>(p, row) : p.profiles[row.index];
         u32 distinct = 0;
-        for_each_window<SIZE>(p, row, profile, SET_PRODUCTS<SIZE>, SET_SPAN<SIZE>,
-                              [&](Window window, u32 count) { distinct += set.count(p, row, window, count); });
+        for_each_window<SIZE>(
+            p, row, profile, SET_PRODUCTS<SIZE>, SET_SPAN<SIZE>,
+            [&](Window window, u32 count) { distinct += set.count(p, row, window, count); });
         if (threadIdx.x == 0) ticket = p.lead_blocks + next;
         profile.entries = Team<SIZE>::sum(distinct);
-        if (threadIdx.x == 0) record(p, row, profile);
-        products += profile.products;
+        if (threadIdx.x == 0) p.profiles[row.index] = profile;
     }
-    if (threadIdx.x == 0 && products != 0) atomicAdd(&p.counters->heavy_products, products);
 }
 
 template <u32 SIZE>
@@ -189,12 +208,14 @@ DEVICE void count_light_rows(const Problem& p, Queue queue, ColumnSet<SIZE>& set
     constexpr u32 TEAMS = SYMBOLIC_THREADS / SIZE;
     const u32 total = p.counters->queued[queue];
     const u64 stride = (gridDim.x - p.lead_blocks) * TEAMS;
-    for (u64 base = (blockIdx.x - p.lead_blocks) * TEAMS + warp() * (32 / SIZE); base < total; base += stride) {
-        const u64 place = base + lane() / SIZE;
+    for (u64 base = (blockIdx.x - p.lead_blocks) * TEAMS + warp() * (32 / SIZE); base < total;
+         base += stride) {
+        const u64 place = base + (SIZE == 32 ? 0 : lane() / SIZE);
         const Row row = place < total ? Row(p, queue_slot(p, queue, u32(place))) : Row();
-        Profile profile = row.exists() ? p.profiles[row.index] : Profile{};
-        profile.entries = Team<SIZE>::sum(set.count(p, row, Window::whole(profile), profile.products));
-        if (row.exists() && Team<SIZE>::rank() == 0) record(p, row, profile);
+        const Profile profile = row.exists() ? p.profiles[row.index] : Profile{};
+        const u32 entries =
+            Team<SIZE>::sum(set.count(p, row, Window::whole(profile), profile.products));
+        if (row.exists() && Team<SIZE>::rank() == 0) p.profiles[row.index].entries = entries;
     }
 }
 

@@ -1,52 +1,62 @@
 //! The host's side of `kernels/cuda/spgemm/problem.cuh`.
 
 /// The numeric kernel of one bin of rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Bin {
     pub kernel: &'static str,
     pub threads: u32,
     pub rows_per_block: u32,
-    /// A bitmap kernel's dynamic shared memory.
-    pub shared_bytes: u32,
-    /// Whether several blocks may share a row.
-    pub splits: bool,
+    /// Whether the kernel before it in [`BINS`] can take its rows too, if the result has fewer
+    /// than [`NARROW`] columns.
+    pub nested: bool,
 }
 
-/// With the static part, 8 and 4 blocks fill a Hopper multiprocessor.
-pub(super) const SMALL_BITMAP_BYTES: u32 = 24 << 10;
-const LARGE_BITMAP_BYTES: u32 = 49 << 10;
+/// Every ESC kernel's sort keys hold columns below this.
+pub(super) const NARROW: u32 = u32::MAX / 2048;
 
-const fn bin(kernel: &'static str, threads: u32, rows_per_block: u32) -> Bin {
-    Bin { kernel, threads, rows_per_block, shared_bytes: 0, splits: false }
+const fn head(kernel: &'static str, threads: u32, rows_per_block: u32) -> Bin {
+    Bin { kernel, threads, rows_per_block, nested: false }
 }
+
+const fn nested(kernel: &'static str, threads: u32, rows_per_block: u32) -> Bin {
+    Bin { nested: true, ..head(kernel, threads, rows_per_block) }
+}
+
+/// The first bins, which run `masked` where a mask leads. Their shared memory is sized at launch.
+pub(super) const BLOCK_BINS: usize = 6;
 
 /// In the order of the kernels' `Bin`.
-pub(super) const BINS: [Bin; 15] = [
-    Bin { shared_bytes: LARGE_BITMAP_BYTES, splits: true, ..bin("bitmap_large", 256, 1) },
-    bin("esc_windows", 256, 1),
-    bin("hash_windows", 256, 1),
-    Bin { shared_bytes: LARGE_BITMAP_BYTES, ..bin("bitmap_large", 256, 1) },
-    Bin { shared_bytes: SMALL_BITMAP_BYTES, ..bin("bitmap_small", 128, 1) },
-    bin("esc_2048", 256, 1),
-    bin("esc_1024", 128, 1),
-    bin("hash_256", 128, 4),
-    bin("hash_128", 128, 4),
-    bin("esc_512", 64, 1),
-    bin("esc_wide", 128, 4),
-    bin("esc_256", 128, 4),
-    bin("esc_128", 128, 8),
-    bin("esc_64", 128, 16),
-    bin("merge", 128, 128),
+pub(super) const BINS: [Bin; 18] = [
+    head("bitmap", 1024, 1),
+    nested("bitmap", 512, 1),
+    nested("bitmap", 256, 1),
+    nested("bitmap", 128, 1),
+    nested("bitmap", 64, 1),
+    nested("bitmap", 32, 1),
+    head("hash_windows", 256, 1),
+    head("hash_256", 128, 4),
+    nested("hash_128", 128, 4),
+    head("merge", 128, 128),
+    head("esc_windows", 256, 1),
+    head("esc_wide", 128, 4),
+    head("esc_2048", 256, 1),
+    nested("esc_1024", 128, 1),
+    nested("esc_512", 64, 1),
+    nested("esc_256", 128, 4),
+    nested("esc_128", 128, 8),
+    nested("esc_64", 128, 16),
 ];
 
-/// Of `analyze`, `count`, `tally` and `place`.
 pub(super) const SYMBOLIC_THREADS: u32 = 256;
-pub(super) const TILE_ROWS: u32 = 1024;
+/// Of `tally` and `place`.
+pub(super) const TILE_THREADS: u32 = 512;
+const TILE_ROWS: u32 = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Summary {
     pub entries: u64,
-    pub heavy_products: u64,
+    pub products: u64,
     pub binned: [u32; BINS.len()],
     pub ready: u32,
 }
@@ -61,11 +71,28 @@ pub(super) struct Csr {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
+pub(super) struct Filter {
+    pub mask_offsets: u64,
+    pub mask_columns: u64,
+    pub least_magnitude: u64,
+    pub least_rank: u64,
+    pub nan_magnitude: u64,
+    pub first_row: u32,
+    pub top_k: u32,
+    pub by_magnitude: bool,
+    pub skip_diagonal: bool,
+    pub upper_triangle: bool,
+    pub mask_leads: bool,
+    pub needs_count: bool,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Problem {
     pub a: Csr,
     pub b: Csr,
     pub out: Csr,
-    pub least_kept: u64,
+    pub filter: Filter,
 
     pub profiles: u64,
     pub lengths: u64,
@@ -80,9 +107,10 @@ pub(super) struct Problem {
     pub width: u32,
     pub list_capacity: u32,
     pub algorithm: u32,
+    pub is_bf16: u32,
     pub merge_limit: u32,
-    pub warp_limit: u32,
-    pub small_bitmap_bytes: u32,
+    pub count_limit: u32,
+    pub block_bytes: [u32; BLOCK_BINS],
 
     pub lead_blocks: u32,
     pub list_start: u32,
@@ -92,7 +120,7 @@ pub(super) struct Problem {
     pub piece_products: u32,
 }
 
-const _: () = assert!(size_of::<Problem>() == 200 && size_of::<Summary>() == 80);
+const _: () = assert!(size_of::<Problem>() == 272 && size_of::<Summary>() == 96);
 
 impl Problem {
     pub fn tiles(&self) -> u32 {
@@ -100,11 +128,11 @@ impl Problem {
     }
 
     /// Lays out the scratch arrays from `base`, and returns the address after them.
-    pub fn place_scratch(&mut self, base: u64) -> u64 {
+    pub fn place_scratch(&mut self, base: u64, has_profiles: bool) -> u64 {
         let (rows, tiles) = (u64::from(self.rows), u64::from(self.tiles()));
         let mut end = base;
         for (array, bytes) in [
-            (&mut self.profiles, 16 * rows),
+            (&mut self.profiles, if has_profiles { 16 * rows } else { 0 }),
             (&mut self.lengths, 4 * rows),
             (&mut self.bins, rows),
             (&mut self.lists, 2 * 4 * u64::from(self.list_capacity)),
