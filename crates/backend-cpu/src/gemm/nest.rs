@@ -249,6 +249,10 @@ impl<'a> Task<'a> {
                 } else {
                     widest.map_or(1, |kernel| kernel.cells)
                 };
+                // The processor follows four long streams better alone, unless multiplies slow them.
+                if plan.method != Method::Dot && streams >= 4 && self.rows.len() <= 4 {
+                    return Ahead::NOTHING;
+                }
                 return Ahead { distance: BYTES_IN_FLIGHT / streams, pace: Ahead::FULL_PACE };
             }
             Feed::Streamed => {}
