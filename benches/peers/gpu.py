@@ -1,6 +1,10 @@
 """Times sparsefuse's CUDA and wgpu devices beside cuBLASLt, cuSPARSELt and cuSPARSE."""
 
 import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
 
 import gpu_libraries as libraries
 from harness import (
@@ -20,12 +24,15 @@ DENSE = [(m, 4096, 4096) for m in (1, 64, 256, 1024, 4096, 8192)]
 DENSE += [(m, 14336, 4096) for m in (1, 1024, 8192)]
 DENSE += [(16, 4096, 14336), (16384, 3072, 768), (65536, 256, 256)]
 UNTUNED_DENSE = [(8, 5120, 5120), (48, 11008, 4096), (384, 6144, 2048), (1576, 2304, 768)]
-UNTUNED_DENSE += [(3000, 5120, 13824), (12544, 384, 1536)]
+UNTUNED_DENSE += [(3000, 5120, 13824), (12544, 384, 1536), (2, 28672, 8192), (24, 32000, 2048)]
+UNTUNED_DENSE += [(160, 7168, 7168), (704, 3584, 18944), (6000, 6144, 6144), (40000, 512, 512)]
 ODD = [(4095, 4097, 4099), (2048, 50257, 768)]
-UNTUNED_ODD = [(3001, 5003, 2047)]
+UNTUNED_ODD = [(3001, 5003, 2047), (7, 5001, 3003), (100, 6001, 4001), (900, 4099, 1023)]
+BATCHED = [(512, (64, 64, 64)), (96, (512, 512, 64)), (96, (512, 64, 512)), (4096, (16, 16, 128))]
 
 WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
 SPARSE24 = [(m, n, k) for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 8192)]
+TOKEN_SWEEP = [(m, 14336, 4096) for m in (2, 24, 65, 96, 129, 192, 320, 384, 512, 777, 2048)]
 UNTUNED_SPARSE24 = [(m, 11008, 4096) for m in (4, 40, 600)] + [(m, 5120, 13824) for m in (8, 3000)]
 
 WGPU_LARGE, UNTUNED_WGPU_LARGE = [(4096, 4096, 4096)], [(3000, 5120, 2048)]
@@ -55,7 +62,9 @@ def dense(run: Run) -> None:
 
     for name, shape, untuned in run.products("cuda odd", "bf16", ODD, UNTUNED_ODD):
         ours = cuda.matmul("bf16", shape, "dense", fused=True)
-        target = Target("cuda odd sizes, full epilogue / bare cuBLAS", each=3.0)
+        target = Target(
+            "cuda odd sizes, full epilogue / bare cuBLAS", each=None if untuned else 3.0
+        )
         run.report.compare([target], name, ours, cublas(run, "bf16", shape), untuned)
         m, n, k = (extent + -extent % 8 for extent in shape)
         aligned = {"aligned": Timing(cuda.matmul("bf16", (m, n, k), "dense", fused=True).us)}
@@ -74,24 +83,80 @@ def dense(run: Run) -> None:
             run.report.compare(targets, name, ours, cublas(run, dtype, shape), untuned)
 
 
+def gated(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    target = Target("cuda SwiGLU / cuBLAS and one element-wise kernel", each=1.1)
+    for name, shape, _ in run.products("cuda gated", "bf16", [(1024, 14336, 4096)]):
+        ours = cuda.time("gated", dtype="bf16", extents=shape)
+        peer = attempt(libraries.cublas_gated, shape, run.copies(4 * shape[1] * shape[2]))
+        run.report.compare([target], name, ours, {"cuBLAS": peer})
+
+
+def batched(run: Run) -> None:
+    if not (cuda := run.ours.get("cuda")):
+        return
+    cases = run.select(lambda c: f"cuda batched bf16 {c[0]} of {'x'.join(map(str, c[1]))}", BATCHED)
+    for name, (batches, shape), _ in cases:
+        ours = cuda.time("batched", dtype="bf16", batches=batches, extents=shape)
+        copies = run.copies(2 * batches * shape[1] * shape[2])
+        peer = {"cuBLAS": attempt(libraries.cublas_batched, batches, shape, copies)}
+        run.report.compare([Target("cuda batched / cuBLAS")], name, ours, peer)
+
+
+def accuracy(run: Run) -> None:
+    """The errors of f32 products against f64, on the very same operands."""
+    if not (cuda := run.ours.get("cuda")):
+        return
+    target = Target("cuda f32, cuBLAS's error / ours", each=1.0)
+    for name, kind, _ in run.select(lambda kind: f"cuda f32 error, {kind}", libraries.DATA_KINDS):
+        x, w = libraries.f32_operands(kind)
+        with tempfile.TemporaryDirectory() as folder:
+            x.cpu().numpy().tofile(Path(folder, "x"))
+            w.cpu().numpy().tofile(Path(folder, "w"))
+            reply = cuda.ask("multiply_files", folder=folder, extents=(len(x), *w.shape))
+            ours, theirs = libraries.f32_errors(x, w, np.fromfile(Path(folder, "y"), np.float32))
+        details = f"ours {ours:.1e}, cuBLAS {theirs:.1e} [ours: {reply['kernel']}]"
+        run.report.record([target], name, theirs / ours, details, False)
+
+
 def sparse24(run: Run) -> None:
     if not (cuda := run.ours.get("cuda")):
         return
     cusparselt = libraries.CusparseLt(run.options.search_seconds)
-    for name, shape, untuned in run.products("cuda 2:4", "bf16", SPARSE24, UNTUNED_SPARSE24):
-        m, n, k = shape
-        ours = cuda.matmul("bf16", shape, "sparse24", fused=False)
+    every = Target("cuda 2:4, any token count / the faster peer", each=1.0)
+
+    def layer(dtype: str, shape: Shape) -> tuple[Timing, Timing]:
+        """Ours with bias and GELU, and cuSPARSELt's bare product."""
+        options = {"weights": "sparse24", "fused": True, "no_residual": True}
+        ours = cuda.time("matmul", dtype=dtype, extents=shape, **options)
+        copies = run.copies(sparse24_bytes(*shape[1:]))
+        return ours, attempt(cusparselt.product, dtype, shape, copies)
+
+    tables = [("bf16", SPARSE24, UNTUNED_SPARSE24), ("f16", SPARSE24[6:12], [])]
+    cases = [(table[0], *case) for table in tables for case in run.products("cuda 2:4", *table)]
+    for dtype, name, shape, untuned in cases:
+        m, (ours, peer) = shape[0], layer(dtype, shape)
         if m <= 64:
             targets = [Target("cuda 2:4, 1-64 tokens / cuBLAS dense", mean=1.7)]
             targets += [Target("cuda 2:4, 1-16 tokens / cuBLAS dense", mean=1.8)] * (m <= 16)
-            run.report.compare(targets, name, Timing(ours.us), cublas(run, "bf16", shape), untuned)
+            run.report.compare(targets, name, Timing(ours.us), cublas(run, dtype, shape), untuned)
             targets = [Target("cuda 2:4, 1-64 tokens / cuSPARSELt", mean=2.0)]
         else:
             targets = [Target("cuda 2:4, 256 tokens and up / cuSPARSELt", mean=1.2)]
             if shape == max(SPARSE24, key=math.prod):
                 targets.append(Target("cuda 2:4, the largest / cuSPARSELt", each=1.2))
-        peer = attempt(cusparselt.product, shape, run.copies(sparse24_bytes(n, k)))
         run.report.compare(targets, name, ours, {"cuSPARSELt": peer}, untuned)
+    for name, shape, _ in run.products("cuda 2:4 sweep", "bf16", TOKEN_SWEEP):
+        ours, peer = layer("bf16", shape)
+        run.report.compare([every], name, ours, {"cuSPARSELt": peer, **cublas(run, "bf16", shape)})
+
+    for dtype in ("f32", "f64"):
+        shapes = [(m, 4096, 4096) for m in (1, 4, 32, 256, 4096)]
+        for name, shape, _ in run.products("cuda 2:4", dtype, shapes):
+            target = Target(f"cuda 2:4 {dtype} / our dense", each=0.9)
+            ours, own = (cuda.matmul(dtype, shape, form, False) for form in ("sparse24", "dense"))
+            run.report.compare([target], name, ours, {"dense": Timing(own.us)})
 
 
 def prune(run: Run) -> None:
@@ -173,9 +238,8 @@ def scratch(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    sections = {
-        f.__name__: f for f in (dense, sparse24, prune, latency, wgpu, spgemm, planned, scratch)
-    }
+    layers = (dense, gated, batched, accuracy, sparse24, prune, latency, wgpu)
+    sections = {f.__name__: f for f in (*layers, spgemm, planned, scratch)}
     arguments = parser(__doc__, sections, rotate_mib=256)
     arguments.add_argument(
         "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]

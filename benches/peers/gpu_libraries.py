@@ -19,6 +19,7 @@ SAMPLES = 7
 PATIENCE_S = 0.05
 SHORTEST_SAMPLE_US = 1000
 MAX_CALLS = 64
+DATA_KINDS = ["normal", "positive, long K", "exponents from -60 to 56"]
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
@@ -86,12 +87,63 @@ def cublas(dtype: str, shape: Shape, copies: int) -> Timing:
     return Timing(us)
 
 
-@functools.lru_cache(maxsize=1)
-def pruned(n: int, k: int) -> tuple[Tensor, Tensor]:
-    """bf16 weights with the smaller of each pair zeroed, and cuSPARSELt's form of them."""
+def cublas_gated(shape: Shape, copies: int) -> Timing:
+    """Both sets of bf16 weights in one product, then a kernel that moves the bytes of the gating."""
     import torch
 
-    pairs = normal("bf16", n, k // 2, 2)
+    m, n, k = shape
+    x, w = normal("bf16", m, k), normal("bf16", 2 * n, k)
+    both, out = normal("bf16", m, 2 * n), normal("bf16", m * n)
+
+    def layer(w: Tensor) -> None:
+        torch.mm(x, w.t(), out=both)
+        torch.mul(*both.view(2, -1), out=out)
+
+    return Timing(median_us(layer, [w.clone() for _ in range(copies)]))
+
+
+def cublas_batched(batches: int, shape: Shape, copies: int) -> Timing:
+    import torch
+
+    m, n, k = shape
+    x, w, out = (normal("bf16", batches, *size) for size in [(m, k), (n, k), (m, n)])
+    us = median_us(lambda w: torch.bmm(x, w.mT, out=out), [w.clone() for _ in range(copies)])
+    check(out[-1, -1], x[-1], w[-1])
+    return Timing(us)
+
+
+def f32_operands(kind: str) -> tuple[Tensor, Tensor]:
+    import torch
+
+    def one() -> Tensor:
+        if kind == DATA_KINDS[1]:
+            return normal("f32", 1024, 16384).abs()
+        values = normal("f32", 2048, 4096)
+        if kind == DATA_KINDS[2]:
+            return values * torch.empty_like(values[:, :1]).uniform_(-60, 56).exp2()
+        return values
+
+    return one(), one()
+
+
+def f32_errors(x: Tensor, w: Tensor, ours: Tensor) -> tuple[float, float]:
+    """The RMS errors of our product and of cuBLAS's, each relative to the sum of its terms' sizes."""
+    import torch
+
+    exact, scale = x.double() @ w.double().t(), x.double().abs() @ w.double().abs().t()
+
+    def error(y: Tensor) -> float:
+        return float(((y - exact) / scale).square().mean().sqrt())
+
+    return error(torch.from_numpy(ours).cuda().view_as(exact)), error(x @ w.t())
+
+
+@functools.lru_cache(maxsize=1)
+def pruned(dtype: str, n: int, k: int) -> tuple[Tensor, Tensor]:
+    """Weights with the smaller of each pair zeroed, and cuSPARSELt's form of them."""
+    import torch
+
+    pairs = normal(dtype, n, k // 2, 2)
     first = pairs[..., 0].abs() >= pairs[..., 1].abs()
     w = (pairs * torch.stack([first, ~first], dim=-1)).view(n, k)
     return w, torch._cslt_compress(w)
@@ -103,13 +155,13 @@ class CusparseLt:
     def __init__(self, search_s: float) -> None:
         self.search_s = search_s
 
-    def product(self, shape: Shape, copies: int) -> Timing:
+    def product(self, dtype: str, shape: Shape, copies: int) -> Timing:
         import torch
 
         m, n, k = shape
-        w, packed = pruned(n, k)
+        w, packed = pruned(dtype, n, k)
         # cuSPARSELt needs a multiple of 8 tokens.
-        x = normal("bf16", m + -m % 8, k)
+        x = normal(dtype, m + -m % 8, k)
         choice: dict[str, int] = {}
         if self.search_s > 0:
             start = time.perf_counter()
@@ -125,7 +177,7 @@ class CusparseLt:
 def cusparselt_compress(n: int, k: int) -> Timing:
     import torch
 
-    return Timing(median_us(torch._cslt_compress, [pruned(n, k)[0]]))
+    return Timing(median_us(torch._cslt_compress, [pruned("bf16", n, k)[0]]))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ use sparsefuse_cli::timing::{
     MatmulCase, Method, NormalMatrix, WeightForm, time_prune, time_spgemm,
 };
 
+use crate::dense_cases::{batched, multiply_files};
 use crate::matrices::Source;
 use crate::{Result, sparse_cases};
 
@@ -29,12 +30,28 @@ pub struct Request {
 #[derive(Debug, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum Case {
-    /// `fused` adds a bias, GELU and a residual.
+    /// `fused` adds a bias, GELU and, unless `no_residual`, a residual.
     Matmul {
         dtype: String,
         extents: [usize; 3],
         weights: Form,
         fused: bool,
+        #[serde(default)]
+        no_residual: bool,
+    },
+    /// SwiGLU on dense weights.
+    Gated {
+        dtype: String,
+        extents: [usize; 3],
+    },
+    Batched {
+        dtype: String,
+        batches: usize,
+        extents: [usize; 3],
+    },
+    MultiplyFiles {
+        folder: PathBuf,
+        extents: [usize; 3],
     },
     Prune {
         dtype: String,
@@ -92,7 +109,7 @@ impl Request {
         let method =
             Method { rotation_bytes: self.rotation_bytes, samples: self.samples, patience };
         Ok(match self.case {
-            Case::Matmul { dtype, extents: [m, n, k], weights, fused } => {
+            Case::Matmul { dtype, extents: [m, n, k], weights, fused, no_residual } => {
                 let weights = match weights {
                     Form::Dense => WeightForm::Dense,
                     Form::Prepacked => WeightForm::Prepacked,
@@ -100,9 +117,31 @@ impl Request {
                 };
                 let activation = if fused { Activation::Gelu } else { Activation::None };
                 let bare = MatmulCase::new(m, n, k);
-                let case = MatmulCase { weights, bias: fused, activation, residual: fused, ..bare };
+                let case = MatmulCase {
+                    weights,
+                    bias: fused,
+                    activation,
+                    residual: fused && !no_residual,
+                    ..bare
+                };
                 let timed = with_element!(dtype.parse()?, T => case.time::<T, _>(device, method)?);
                 json!({ "us": timed.median_us, "note": timed.kernel })
+            }
+            Case::Gated { dtype, extents: [m, n, k] } => {
+                let case = MatmulCase {
+                    gated: true,
+                    activation: Activation::Silu,
+                    ..MatmulCase::new(m, n, k)
+                };
+                let timed = with_element!(dtype.parse()?, T => case.time::<T, _>(device, method)?);
+                json!({ "us": timed.median_us, "note": timed.kernel })
+            }
+            Case::Batched { dtype, batches, extents } => {
+                let us = with_element!(dtype.parse()?, T => batched::<T>(device, batches, extents, method)?);
+                json!({ "us": us })
+            }
+            Case::MultiplyFiles { folder, extents } => {
+                json!({ "kernel": multiply_files(device, &folder, extents)? })
             }
             Case::Prune { dtype, shape } => {
                 let timed =

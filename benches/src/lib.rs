@@ -1,6 +1,7 @@
 //! What the benchmarks share: sparse inputs, and the cases that the peer scripts ask for.
 
 pub mod cases;
+mod dense_cases;
 #[cfg(feature = "gemm-peer")]
 mod gemm_peer;
 pub mod matrices;

@@ -1,8 +1,8 @@
 // 16-bit products on `mma.sync` and `mma.sp`, for every chip without `wgmma`.
 //
-// A block takes one panel by 16 to 128 tokens, through a `cp.async` ring of 64 columns per stage that
-// fits in 99 KB. Its eight warps form 4 x 2: each takes 32 features by half the tokens. Operands run
-// along K and are aligned to 16 bytes.
+// A block takes one panel by 16 to 128 tokens, through a `cp.async` ring of 64 columns per stage
+// that fits in 99 KB. Its eight warps form 4 x 2: each takes 32 features by half the tokens.
+// Operands run along K and are aligned to 16 bytes.
 #include "gemm/block_tile.cuh"
 #include "ptx/mma.cuh"
 
@@ -31,8 +31,8 @@ struct AmpereTile {
         for (int band = 0; band < ROWS; band += 32) {
             const int row = band + threadIdx.x / 8;
             if (ROWS < 32 && row >= ROWS) return;
-            async_copy::load(to + swizzled(row, piece), start + min(first + row, rows - 1) * matrix.row,
-                             bytes);
+            async_copy::load(to + swizzled(row, piece),
+                             start + min(first + row, rows - 1) * matrix.row, bytes);
         }
     }
 
@@ -47,7 +47,8 @@ struct AmpereTile {
                     async_copy::load(to + at, block + at, 16);
                 }
             } else {
-                load_rows<SLAB>(to, problem.weights[problem.source_of(half)], problem.slab_of(tile.feature_tile, half) * SLAB, problem.n, step);
+                load_rows<SLAB>(to, problem.weights[problem.source_of(half)],
+                                problem.slab_of(tile.feature_tile, half) * SLAB, problem.n, step);
             }
         }
     }
@@ -63,21 +64,23 @@ struct AmpereTile {
         for (int i = 0; i < 2; i++) {
             const int band = warp_feature % SLAB + 16 * i, row = band + lane % 16;
             if constexpr (SPARSE) {
-                a[i][0] = mma::load_blocks(shared_address(slab) +
-                                           Packed24<T>::span_offset(row, 2 * HALF + lane / 16));
-                metadata[i] = reinterpret_cast<const uint32_t*>(slab + Packed24<T>::VALUE_BYTES)[band * 2 + lane];
+                a[i][0] = load_blocks(shared_address(slab) +
+                                      Packed24<T>::span_offset(row, 2 * HALF + lane / 16));
+                metadata[i] = reinterpret_cast<const uint32_t*>(
+                    slab + Packed24<T>::VALUE_BYTES)[band * 2 + lane];
             } else {
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
-                    a[i][j] = mma::load_blocks(shared_address(slab) +
-                                               swizzled(row, 4 * HALF + 2 * j + lane / 16));
+                    a[i][j] = load_blocks(shared_address(slab) +
+                                          swizzled(row, 4 * HALF + 2 * j + lane / 16));
                 }
             }
         }
 #pragma unroll
         for (int j = 0; j < FRAGMENTS; j++) {
-            const uint4 b = mma::load_blocks(
-                shared_address(stage) + swizzled(warp_token + 8 * j + lane % 8, 4 * HALF + lane / 8));
+            const uint4 b =
+                load_blocks(shared_address(stage) +
+                            swizzled(warp_token + 8 * j + lane % 8, 4 * HALF + lane / 8));
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 f32* fragment = sums + (i * FRAGMENTS + j) * 4;
@@ -93,7 +96,8 @@ struct AmpereTile {
 
     DEVICE void run() {
         extern __shared__ __align__(128) char shared[];
-        const int warp_feature = threadIdx.x / 32 % 4 * 32, warp_token = threadIdx.x / 128 * TOKENS / 2;
+        const int warp_feature = threadIdx.x / 32 % 4 * 32,
+                  warp_token = threadIdx.x / 128 * TOKENS / 2;
         const int2 steps = problem.share_of((problem.k + 63) / 64, blockIdx.x % problem.splits);
         const auto stage_of = [&](uint32_t step) { return shared + step % STAGES * STAGE_BYTES; };
         wait_for_earlier_kernels();
@@ -112,22 +116,23 @@ struct AmpereTile {
         finish_tile<T, TOKENS>(problem, tile, shared, warp_token, [&](f32* corner) {
 #pragma unroll
             for (int i = 0; i < 2 * FRAGMENTS; i++) {
-                stage_fragment(corner + i % FRAGMENTS * 8 * STAGED_PITCH + warp_feature + i / FRAGMENTS * 16,
-                               sums + i * 4);
+                stage_fragment(
+                    corner + i % FRAGMENTS * 8 * STAGED_PITCH + warp_feature + i / FRAGMENTS * 16,
+                    sums + i * 4);
             }
         });
     }
 };
 
-#define KERNEL(form, T, SPARSE, TOKENS)                                                       \
-    extern "C" __global__ void __launch_bounds__(256, 2)                                      \
-        mma_1x##TOKENS##_##form##_##T(const __grid_constant__ Problem problem) {                    \
+#define KERNEL(form, T, SPARSE, TOKENS)                                                          \
+    extern "C" __global__ void __launch_bounds__(256, 2)                                         \
+        mma_128x##TOKENS##_##form##_##T(const __grid_constant__ Problem problem) {               \
         AmpereTile<T, SPARSE, TOKENS>{problem, problem.tile(blockIdx.x / problem.splits)}.run(); \
     }
-#define KERNELS(TOKENS)                   \
-    KERNEL(dense, f16, false, TOKENS) \
+#define KERNELS(TOKENS)                \
+    KERNEL(dense, f16, false, TOKENS)  \
     KERNEL(dense, bf16, false, TOKENS) \
-    KERNEL(sparse, f16, true, TOKENS) \
+    KERNEL(sparse, f16, true, TOKENS)  \
     KERNEL(sparse, bf16, true, TOKENS)
 
 KERNELS(16)

@@ -1,39 +1,43 @@
 // f32 products by FMA, and f64 products on the f64 tensor cores.
 //
-// A block takes one panel by 32 to 128 tokens, 16 columns at a time. The next columns pass through
-// registers into the other of two shared buffers, so any strides will do, and 2:4 weights expand on
-// the way: no instruction multiplies these types sparsely. The eight warps form 2 x 4: each takes a
-// slab by a quarter of the tokens.
+// A block takes one panel by 32 to 128 tokens, through a `cp.async` ring of 16 columns per stage,
+// and any strides will do. No instruction multiplies these types sparsely, so 2:4 weights pass
+// through registers and expand on the way. The eight warps form 2 x 4: each takes a slab by a
+// quarter of the tokens.
 #include "gemm/block_tile.cuh"
 #include "gemm/reader.cuh"
 #include "ptx/mma.cuh"
 
 constexpr int STEP = 16;
-// Sixteen bytes of padding spread eight rows over all banks.
-template <class T>
-constexpr int PITCH = STEP + 16 / sizeof(T);
+// The padding spreads a warp's rows over all banks.
+constexpr int PITCH = STEP + 4;
 
 template <class T, int TOKENS>
 struct WarpTile;
 
-// Lanes form 8 x 4, and each takes every eighth feature by every fourth token.
+// Lanes form 8 x 4, and each takes every eighth feature by every fourth token. Neighbours share one
+// or the other, which halves the cost of their loads.
 template <int TOKENS>
 struct WarpTile<f32, TOKENS> {
     f32 sums[8 * TOKENS / 4] = {};
+    int feature = threadIdx.x / 2 % 8, token = threadIdx.x % 2 + threadIdx.x / 16 % 2 * 2;
 
-    DEVICE void multiply(const f32* weights, const f32* x) {
+    // Where this lane's operands start in a stage, given the warp's first row.
+    DEVICE int first_weight(int row) const { return (row + feature) * PITCH; }
+    DEVICE int first_x(int row) const { return (row + token) * PITCH; }
+
+    DEVICE void multiply(const f32* weights, const f32* x, int half) {
         using Four = Vector<f32, 4>;
-        const int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int column = 0; column < STEP; column += 4) {
+        for (int column = 8 * half; column < 8 * half + 8; column += 4) {
             Four b[TOKENS / 4];
 #pragma unroll
             for (int j = 0; j < TOKENS / 4; j++) {
-                b[j] = *reinterpret_cast<const Four*>(x + (4 * j + lane / 8) * PITCH<f32> + column);
+                b[j] = *reinterpret_cast<const Four*>(x + 4 * j * PITCH + column);
             }
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const Four a = *reinterpret_cast<const Four*>(weights + (8 * i + lane % 8) * PITCH<f32> + column);
+                const Four a = *reinterpret_cast<const Four*>(weights + 8 * i * PITCH + column);
 #pragma unroll
                 for (int c = 0; c < 4; c++) {
 #pragma unroll
@@ -46,128 +50,187 @@ struct WarpTile<f32, TOKENS> {
     }
 
     DEVICE void stage(f32* corner) const {
-        const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int i = 0; i < 2 * TOKENS; i++) {
-            corner[(i / 8 * 4 + lane / 8) * STAGED_PITCH + i % 8 * 8 + lane % 8] = sums[i];
+            corner[(i / 8 * 4 + token) * STAGED_PITCH + i % 8 * 8 + feature] = sums[i];
         }
     }
 };
 
-// Lane `l` feeds columns `4(l%4)..` to four products, so that its loads are vectors.
 template <int TOKENS>
 struct WarpTile<f64, TOKENS> {
     static constexpr int FRAGMENTS = TOKENS / 8;
     f64 sums[4 * FRAGMENTS * 4] = {};
 
-    DEVICE void multiply(const f64* weights, const f64* x) {
-        const int lane = threadIdx.x % 32;
+    DEVICE int first_weight(int row) const {
+        return (row + threadIdx.x % 32 / 4) * PITCH + threadIdx.x % 4;
+    }
+    DEVICE int first_x(int row) const { return first_weight(row); }
+
+    DEVICE void multiply(const f64* weights, const f64* x, int half) {
+        const auto pair = [&](const f64* rows, int row) {
+            const f64* first = rows + row * PITCH + 8 * half;
+            return double2{first[0], first[4]};
+        };
+        double2 b[FRAGMENTS];
 #pragma unroll
-        for (int column = 0; column < 4; column += 2) {
-            const auto pair = [&](const f64* rows, int row) {
-                return *reinterpret_cast<const double2*>(rows + (row + lane / 4) * PITCH<f64> + lane % 4 * 4 + column);
-            };
-            double2 b[FRAGMENTS];
+        for (int j = 0; j < FRAGMENTS; j++) b[j] = pair(x, 8 * j);
 #pragma unroll
-            for (int j = 0; j < FRAGMENTS; j++) b[j] = pair(x, 8 * j);
+        for (int i = 0; i < 4; i++) {
+            const double2 upper = pair(weights, 16 * i), lower = pair(weights, 16 * i + 8);
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const double2 upper = pair(weights, 16 * i), lower = pair(weights, 16 * i + 8);
-                f64* band = sums + i * FRAGMENTS * 4;
-#pragma unroll
-                for (int j = 0; j < FRAGMENTS; j++) mma::dense(band + 4 * j, upper.x, lower.x, b[j].x);
-#pragma unroll
-                for (int j = 0; j < FRAGMENTS; j++) mma::dense(band + 4 * j, upper.y, lower.y, b[j].y);
-            }
+            for (int j = 0; j < FRAGMENTS; j++)
+                mma::dense(sums + (i * FRAGMENTS + j) * 4, upper, lower, b[j]);
         }
     }
 
     DEVICE void stage(f64* corner) const {
 #pragma unroll
         for (int i = 0; i < 4 * FRAGMENTS; i++) {
-            stage_fragment(corner + i % FRAGMENTS * 8 * STAGED_PITCH + i / FRAGMENTS * 16, sums + 4 * i);
+            stage_fragment(corner + i % FRAGMENTS * 8 * STAGED_PITCH + i / FRAGMENTS * 16,
+                           sums + 4 * i);
+        }
+    }
+};
+
+// Copies one step of up to 64 dense rows. Rows past the operand's last repeat it, and their sums go
+// unused.
+template <class T, int ROWS>
+struct Band {
+    const T* start;
+
+    DEVICE Band(const Strided& matrix, int batch, int first, int rows)
+        : start(matrix.at<T>(batch, min(first + Quarter(matrix).row, rows - 1), 0)) {}
+
+    // For aligned rows along K, and a step within it.
+    DEVICE void load_whole(T* rows, int step) const {
+        constexpr int PER_VECTOR = 16 / sizeof(T);
+        if (threadIdx.x / 4 >= ROWS && ROWS < 64) return;
+        const int column = threadIdx.x % 4 * PER_VECTOR;
+        const uint32_t to = shared_address(rows + threadIdx.x / 4 * PITCH + column);
+#pragma unroll
+        for (int i = 0; i < STEP; i += 4 * PER_VECTOR) {
+            async_copy::load(to + i * sizeof(T), start + (step * STEP + column) + i, 16);
+        }
+    }
+
+    DEVICE void load_any(T* rows, const Strided& matrix, int step, int k) const {
+        const Quarter quarter(matrix);
+        if (quarter.row >= ROWS && ROWS < 64) return;
+        const uint32_t to = shared_address(rows + quarter.row * PITCH + quarter.piece);
+        const int first = step * STEP + quarter.piece;
+        const T* from = start + first * matrix.column;
+#pragma unroll
+        for (int i = 0; i < STEP; i += 4, from += 4 * matrix.column) {
+            async_copy::load_value(to + i * sizeof(T), first + i < k ? from : start, first + i < k);
         }
     }
 };
 
 template <class T, bool SPARSE, int TOKENS>
 DEVICE void wide_product(const Problem& problem) {
-    constexpr int X_BANDS = (TOKENS + 63) / 64, BUFFER = (PANEL + TOKENS) * PITCH<T>;
+    constexpr int X_ROWS = TOKENS < 64 ? TOKENS : 64, BUFFER = (PANEL + TOKENS) * PITCH;
     extern __shared__ __align__(16) char shared[];
+    // Barriers per stage let the warps drift apart, so that one's loads run under another's math.
+    __shared__ uint64_t barriers[8][2];
+    const uint32_t first_barrier = opaque(shared_address(barriers));
+    const auto full = [&](Cursor at) { return Mbarrier{first_barrier + 16 * at.slot}; };
+    const auto empty = [&](Cursor at) { return Mbarrier{first_barrier + 16 * at.slot + 8}; };
+    if (threadIdx.x < 8) {
+        full({int(threadIdx.x)}).init(SPARSE ? 512 : 256);
+        empty({int(threadIdx.x)}).init(256);
+    }
+    __syncthreads();
     wait_for_earlier_kernels();
     if (problem.skipped()) return;
     const Tile tile = problem.tile(blockIdx.x / problem.splits);
     const int2 steps = problem.share_of((problem.k + STEP - 1) / STEP, blockIdx.x % problem.splits);
-
-    // Rows past an operand's last repeat it, and their sums go unused.
-    const Quarter of_weights(problem.weights[0]), of_x(problem.x);
-    const bool loads_x = TOKENS >= 64 || of_x.row < TOKENS;
-    RowReader<T, SPARSE> weight_rows[2];
-    RowReader<T> x_rows[X_BANDS];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const int row = problem.slab_of(tile.feature_tile, i) * SLAB + of_weights.row;
-        weight_rows[i] = {problem.weights[problem.source_of(i)], tile.batch, min(row, problem.n - 1)};
-    }
-#pragma unroll
-    for (int i = 0; i < X_BANDS; i++) {
-        const int row = tile.token_tile * TOKENS + 64 * i + of_x.row;
-        x_rows[i] = {problem.x, tile.batch, min(row, problem.m - 1)};
-    }
-
-    const int warp_feature = threadIdx.x / 32 % 2 * SLAB, warp_token = threadIdx.x / 64 * TOKENS / 4;
-    const auto row_in = [&](int step, int row) {
-        return reinterpret_cast<T*>(shared) + (step & 1) * BUFFER + row * PITCH<T>;
+    const auto row_in = [&](Cursor at, int row) {
+        return reinterpret_cast<T*>(shared) + at.slot * BUFFER + row * PITCH;
     };
-    WarpTile<T, TOKENS / 4> warp;
-    typename RowReader<T, SPARSE>::Raw weights[2];
-    Vector<T, 4> x[X_BANDS];
-    const auto fetch = [&](int step) {
-        const bool within = (step + 1) * STEP <= problem.k;
-        with_fetch(within && (SPARSE || problem.weight_vectors), problem.k, [&](auto fetch) {
+
+    const auto slab = [&](int half) {
+        const Strided& weights = problem.weights[problem.source_of(half)];
+        const int first = problem.slab_of(tile.feature_tile, half) * SLAB;
+        if constexpr (SPARSE)
+            return RowReader<T, true>(weights, 0, min(first + int(threadIdx.x / 4), problem.n - 1));
+        else return Band<T, SLAB>(weights, tile.batch, first, problem.n);
+    };
+    const auto band = [&](int i) {
+        return Band<T, X_ROWS>(problem.x, tile.batch, tile.token_tile * TOKENS + 64 * i, problem.m);
+    };
+    const decltype(slab(0)) slabs[2] = {slab(0), slab(1)};
+    const Band<T, X_ROWS> bands[2] = {band(0), band(1)};
+    // The 2:4 groups of the next step to load. Their blocks are padded to whole steps.
+    typename RowReader<T, true>::Raw groups[2];
+    const int group_column = threadIdx.x % 4 * 4;
+    const auto fetch_groups = [&](int step) {
+        if constexpr (SPARSE) {
+            if (step >= steps.y) return;
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                groups[i] = slabs[i].fetch_whole(step * STEP + group_column);
+            // One step is too short to hide a trip to memory.
+            const int block = step / 4 + 2, line = step % 4 * 64 + threadIdx.x % 64;
+            if (threadIdx.x < 128 && block * 4 < steps.y && line * 128 < Packed24<T>::BLOCK_BYTES) {
+                prefetch_to_l2(problem.packed_block<T>(tile.feature_tile, threadIdx.x / 64, block) +
+                               line * 128);
+            }
+        }
+    };
+    Cursor filling, reading;
+    const auto load = [&](int step) {
+        if (step >= steps.y) return;
+        empty(filling).wait(filling.parity ^ 1);
+        const auto load_bands = [&]<int COUNT>(const auto& from, int row, const Strided& matrix,
+                                               bool vectors) {
+            if (vectors && (step + 1) * STEP <= problem.k) {
+                each_of<COUNT, 1>(
+                    [&](int i, int) { from[i].load_whole(row_in(filling, row + 64 * i), step); });
+            } else {
+                each_of<COUNT, 1>([&](int i, int) {
+                    from[i].load_any(row_in(filling, row + 64 * i), matrix, step, problem.k);
+                });
+            }
+        };
+        if constexpr (SPARSE) {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                weights[i] = fetch(weight_rows[i], problem.weights[0], step * STEP + 4 * of_weights.piece);
+                T* group = row_in(filling, SLAB * i + threadIdx.x / 4) + group_column;
+                *reinterpret_cast<Vector<T, 4>*>(group) = slabs[i].decode(groups[i], group_column);
             }
-        });
-        if (!loads_x) return;
-        with_fetch(within && problem.x_vectors, problem.k, [&](auto fetch) {
-#pragma unroll
-            for (int i = 0; i < X_BANDS; i++) x[i] = fetch(x_rows[i], problem.x, step * STEP + 4 * of_x.piece);
-        });
-    };
-    const auto store = [&](int step) {
-        const auto group = [&](int band, Quarter of) {
-            return reinterpret_cast<Vector<T, 4>*>(row_in(step, 64 * band + of.row)) + of.piece;
-        };
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            *group(i, of_weights) = RowReader<T, SPARSE>::decode(weights[i], 4 * of_weights.piece);
+        } else {
+            load_bands.template operator()<2>(slabs, 0, problem.weights[0], problem.weight_vectors);
         }
-#pragma unroll
-        for (int i = 0; i < X_BANDS; i++) {
-            if (loads_x) *group(2 + i, of_x) = x[i];
-        }
+        load_bands.template operator()<TOKENS / X_ROWS>(bands, PANEL, problem.x, problem.x_vectors);
+        full(filling).arrive_after_copies();
+        if (SPARSE) full(filling).arrive();
+        filling.advance(problem.stages);
+        fetch_groups(step + 1);
     };
 
-    // Columns past K read as zero, so the steps beyond the last need no test.
-    fetch(steps.x);
-    store(steps.x);
-    fetch(steps.x + 1);
+    const int warp_feature = threadIdx.x / 32 % 2 * SLAB,
+              warp_token = threadIdx.x / 64 * TOKENS / 4;
+    // A ring that is deep enough keeps one stage as slack for the slowest warp.
+    const int ahead = max(problem.stages - 2, 1);
+    WarpTile<T, TOKENS / 4> warp;
+    fetch_groups(steps.x);
+    // Of the two warps that share a tensor core, one refills while the other multiplies.
+    const bool refills_first = problem.stages == 2 || opaque(threadIdx.x) < 128;
+    const int weights_at = opaque(warp.first_weight(warp_feature)),
+              x_at = opaque(warp.first_x(PANEL + warp_token));
+#pragma unroll 1
+    for (int step = steps.x; step < steps.x + ahead; step++) load(step);
 #pragma unroll 1
     for (int step = steps.x; step < steps.y; step++) {
-        __syncthreads();
-        // Half of the warps multiply while the other half move operands.
-        const bool moves_first = threadIdx.x >= 128;
-#pragma unroll 1
-        for (int turn = 0; turn < 2; turn++) {
-            if (moves_first == (turn == 0)) {
-                store(step + 1);
-                fetch(step + 2);
-            } else {
-                warp.multiply(row_in(step, warp_feature), row_in(step, PANEL + warp_token));
-            }
-        }
+        const T* stage = row_in(reading, 0);
+        if (refills_first) load(step + ahead);
+        full(reading).wait(reading.parity);
+        warp.multiply(stage + weights_at, stage + x_at, 0);
+        if (!refills_first) load(step + ahead);
+        warp.multiply(stage + weights_at, stage + x_at, 1);
+        empty(reading).arrive();
+        reading.advance(problem.stages);
     }
     if (!merge_splits(problem, warp.sums)) return;
     finish_tile<T, TOKENS>(problem, tile, shared, warp_token,
@@ -176,10 +239,10 @@ DEVICE void wide_product(const Problem& problem) {
 
 #define KERNEL(form, T, SPARSE, TOKENS)                                                 \
     extern "C" __global__ void __launch_bounds__(256, TOKENS * sizeof(T) > 256 ? 1 : 2) \
-        wide_1x##TOKENS##_##form##_##T(const __grid_constant__ Problem problem) {              \
+        wide_128x##TOKENS##_##form##_##T(const __grid_constant__ Problem problem) {     \
         wide_product<T, SPARSE, TOKENS>(problem);                                       \
     }
-#define KERNELS(TOKENS)                    \
+#define KERNELS(TOKENS)               \
     KERNEL(dense, f32, false, TOKENS) \
     KERNEL(dense, f64, false, TOKENS) \
     KERNEL(sparse, f32, true, TOKENS) \

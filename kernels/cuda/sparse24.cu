@@ -32,7 +32,9 @@ DEVICE Bits<T> magnitude(T value) {
 template <class T>
 DEVICE Bits<T> rank_of(T value) {
     constexpr Bits<T> ZERO = ~(~Bits<T>{} >> 1);
-    return value != value ? ~Bits<T>{} : value < 0 ? ZERO - magnitude(value) : ZERO + magnitude(value);
+    return value != value ? ~Bits<T>{}
+           : value < 0    ? ZERO - magnitude(value)
+                          : ZERO + magnitude(value);
 }
 
 DEVICE uint32_t nibble_of(uint32_t mask) { return (__ffs(mask) - 1) | (31 - __clz(mask)) << 2; }
@@ -66,12 +68,15 @@ struct Span {
         span = blockIdx.x % blocks_per_slab * 4 + quarter.piece;
     }
 
-    DEVICE char* block() const { return job.packed + size_t{blockIdx.x} * Packed24<T>::BLOCK_BYTES; }
+    DEVICE char* block() const {
+        return job.packed + size_t{blockIdx.x} * Packed24<T>::BLOCK_BYTES;
+    }
     DEVICE Kept& kept() const {
         return *reinterpret_cast<Kept*>(block() + Packed24<T>::span_offset(row & 63, span & 3));
     }
     DEVICE uint16_t& nibbles() const {
-        return *reinterpret_cast<uint16_t*>(block() + Packed24<T>::nibbles_offset(row & 63, span & 3));
+        return *reinterpret_cast<uint16_t*>(block() +
+                                            Packed24<T>::nibbles_offset(row & 63, span & 3));
     }
     DEVICE int column(int group) const { return 16 * span + 4 * group; }
     // Rows of padding have no columns.
@@ -85,7 +90,8 @@ struct Span {
     DEVICE void read(Group (&groups)[4]) const {
         with_fetch(job.vectors && column(4) <= width(), width(), [&](auto fetch) {
 #pragma unroll
-            for (int g = 0; g < 4; g++) groups[g] = fetch(RowReader<T>(job.dense, 0, row), job.dense, column(g));
+            for (int g = 0; g < 4; g++)
+                groups[g] = fetch(RowReader<T>(job.dense, 0, row), job.dense, column(g));
         });
     }
 
@@ -122,8 +128,10 @@ struct Span {
         uint32_t chosen = 0;
 #pragma unroll
         for (int g = 0; g < 4; g++) {
-            const uint32_t nibble = choose(ranking, g, groups[g]), low = nibble & 3, high = nibble >> 2;
-            const T first = groups[g].at[0], second = groups[g].at[1], third = groups[g].at[2], fourth = groups[g].at[3];
+            const uint32_t nibble = choose(ranking, g, groups[g]), low = nibble & 3,
+                           high = nibble >> 2;
+            const T first = groups[g].at[0], second = groups[g].at[1], third = groups[g].at[2],
+                    fourth = groups[g].at[3];
             values.at[2 * g] = low == 0 ? first : low == 1 ? second : third;
             values.at[2 * g + 1] = high == 1 ? second : high == 2 ? third : fourth;
             chosen |= nibble << 4 * g;
@@ -155,7 +163,8 @@ struct Span {
         const uint32_t chosen = nibbles();
 #pragma unroll
         for (int g = 0; g < 4; g++) {
-            const Group group = expand_group(values.at[2 * g], values.at[2 * g + 1], chosen >> 4 * g);
+            const Group group =
+                expand_group(values.at[2 * g], values.at[2 * g + 1], chosen >> 4 * g);
             T* first = job.dense.at<T>(0, row, column(g));
             if (job.vectors && column(g) + 4 <= width()) {
                 *reinterpret_cast<Group*>(first) = group;
@@ -202,10 +211,10 @@ struct Span {
     }
 };
 
-#define KERNEL(name, T)                                                     \
-    extern "C" __global__ void __launch_bounds__(256)                       \
-        name##_##T(const __grid_constant__ Conversion job) {                \
-        Span<T>(job).name();                                                \
+#define KERNEL(name, T)                                      \
+    extern "C" __global__ void __launch_bounds__(256)        \
+        name##_##T(const __grid_constant__ Conversion job) { \
+        Span<T>(job).name();                                 \
     }
 #define KERNELS(name) KERNEL(name, f16) KERNEL(name, bf16) KERNEL(name, f32) KERNEL(name, f64)
 
@@ -214,3 +223,7 @@ KERNELS(find_crowded)
 KERNELS(decompress)
 KERNELS(from_exchange)
 KERNELS(to_exchange)
+
+// Follows each kernel that writes the storage. Kernels that come after it find those writes
+// complete, even if they start early.
+extern "C" __global__ void settle(int) {}

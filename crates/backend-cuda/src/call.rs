@@ -7,6 +7,7 @@ use sparsefuse_core::{Error, Result};
 
 use crate::Cuda;
 use crate::driver::{Check, Event, SideStream, Stream};
+use crate::gemm::Schedules;
 use crate::launch::Functions;
 use crate::spgemm::Mailbox;
 use crate::workspace::Workspaces;
@@ -14,6 +15,7 @@ use crate::workspace::Workspaces;
 /// What the calls on one device handle share, one call at a time.
 pub(crate) struct State {
     pub functions: Functions,
+    pub schedules: Schedules,
     pub workspaces: Workspaces,
     /// For set-up work that must stay out of a graph capture.
     pub side: SideStream,
@@ -39,6 +41,7 @@ impl State {
     pub fn new() -> Result<Self> {
         Ok(Self {
             functions: Functions::default(),
+            schedules: Schedules::default(),
             workspaces: Workspaces::default(),
             side: SideStream::new()?,
             event: Event::new()?,

@@ -94,6 +94,13 @@ fn read<'a, T: Element>(
     Ok(Strided::new::<T>(call.read(name, operand.memory)?, operand.at))
 }
 
+/// Ends each write to 2:4 storage, since products read it before they wait for the kernel before them.
+fn settle(call: &mut Call<'_>) -> Result<()> {
+    let kernel = call.kernel(&SPARSE24, "settle")?;
+    // SAFETY: the kernel takes one int and does nothing.
+    unsafe { call.launch(kernel, Launch::new(1, 32), &0i32) }
+}
+
 /// Values and metadata words in a row of the exchange format.
 fn exchange_widths(k: usize) -> (usize, usize) {
     (2 * k.div_ceil(4), k.div_ceil(32))
@@ -139,7 +146,8 @@ impl Sparse24Ops for Cuda {
             ..Conversion::default()
         };
         // SAFETY: the builder has checked that all the operands have this shape.
-        unsafe { conversion.launch::<T>(&mut call, "prune", dense.shape) }
+        unsafe { conversion.launch::<T>(&mut call, "prune", dense.shape) }?;
+        settle(&mut call)
     }
 
     fn find_crowded_group<T: Element>(
@@ -188,6 +196,7 @@ impl Sparse24Ops for Cuda {
         );
         // SAFETY: the arrays are valid for this shape.
         unsafe { conversion.launch::<T>(&mut call, "from_exchange", weights.shape) }?;
+        settle(&mut call)?;
         drop(call);
         Ok(packed)
     }

@@ -28,9 +28,8 @@ struct Activations {
 
     static DEVICE Sum normal_distribution(Sum x) {
         if constexpr (COARSE) {
-            // A minimax fit, within 3e-5 of GELU. The clamp keeps the polynomial rising.
-            const f32 square = fminf(x * x, 36.0f);
-            return sigmoid_of_twice(x * fma(square, fma(square, -3.51517e-4f, 0.0370056f), 0.797508f));
+            // A minimax fit, which leaves GELU within 1.3e-4 of max(1, |x|).
+            return sigmoid_of_twice(x * fma(x * x, 0.0351465f, 0.7991706f));
         } else {
             return fma(erf(x * Sum(0.70710678118654752440)), Sum(0.5), Sum(0.5));
         }

@@ -1,8 +1,8 @@
 // Hopper's kernel for few tiles: a cluster of up to eight blocks shares one tile's K.
 //
 // In each block one warpgroup multiplies a panel by the tokens, fed by one thread of the other. The
-// blocks stage their sums, and each then adds up some of the tokens from all blocks' shared memory, in
-// rank order, and finishes them. With few tokens this streams the weights at memory bandwidth.
+// blocks stage their sums, and each then adds up some of the tokens from all blocks' shared memory,
+// in rank order, and finishes them. With few tokens this streams the weights at memory bandwidth.
 #pragma once
 
 #include "gemm/hopper_pipeline.cuh"
@@ -34,12 +34,12 @@ DEVICE void gather_rows(f32* rows, int blocks) {
 }
 
 template <class Format, int TOKENS>
-DEVICE void cluster_product(const HopperProblem& hopper) {
+DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     using T = typename Format::Output;
     extern __shared__ __align__(1024) char shared[];
     const Problem& problem = hopper.problem;
-    Pipeline<Format, 1, TOKENS> pipeline(hopper, shared);
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rank = blockIdx.x % problem.splits;
+    Pipeline<Format, 1, 2, TOKENS> pipeline(hopper, shared);
+    const int warp = uniform(threadIdx.x / 32), rank = blockIdx.x % problem.splits;
     const Tile tile = problem.tile(blockIdx.x / problem.splits);
     const int token = tile.token_tile * TOKENS, panel = tile.feature_tile;
     const int2 steps = problem.share_of(hopper.steps, rank);
@@ -47,47 +47,52 @@ DEVICE void cluster_product(const HopperProblem& hopper) {
     f32* staged = reinterpret_cast<f32*>(shared);
 
     pipeline.init();
-    if (threadIdx.x == 128) pipeline.prefetch_weights(tile.batch, panel, steps.x, steps.y);
     __syncthreads();
-    wait_for_earlier_kernels();
-
     if (warp < 4) {
-        if (TOKENS > 16 && rank == 0) prefetch_addends<T>(problem, tile.batch, token, TOKENS, panel);
+        hopper.begin();
+        if (TOKENS > 16 && rank == 0)
+            prefetch_addends<T>(problem, tile.batch, token, TOKENS, panel);
         f32 sums[2][TOKENS / 2] = {};
         pipeline.multiply(sums, 0, steps.y - steps.x, [] {});
         NamedBarrier<128>{1}.sync();
-        stage_tokens<0, TOKENS>(staged, sums);
-    } else if (threadIdx.x == 128) {
-        pipeline.fill(tile.batch, token, panel, steps.x, steps.y, 0);
+        stage_tokens<Format, 0, TOKENS>(staged, sums);
+    } else if (warp == 4) {
+        pipeline.fill(tile.batch, token, panel, steps.x, steps.y, 0, true);
+    } else {
+        hopper.begin();
     }
-    __syncwarp();
     cluster::release_shared();
     cluster::arrive();
 
     // The last warps have been idle, so they get the first rows and have their addends at hand.
     const int first = 4 * ((7 - warp) * problem.splits + rank), stride = 4 * 8 * problem.splits;
     const int tokens = min(TOKENS, problem.m - token);
-    StagedRows<T> rows(problem, tile.batch, first < tokens ? token + first : problem.m, panel);
-    cluster::wait();
-    if (problem.splits > 1) {
-        for (int row = first; row < tokens; row += stride) {
-            gather_rows(staged + row * STAGED_PITCH, problem.splits);
+    by_plainness(problem, [&](auto plain) {
+        const StagedPanel<T, 4, plain.value> output(problem, tile.batch, panel);
+        const auto start = [&](int row) {
+            return output.start(row < tokens ? token + row : problem.m);
+        };
+        auto started = start(first);
+        cluster::wait();
+        if (problem.splits > 1) {
+            for (int row = first; row < tokens; row += stride)
+                gather_rows(staged + row * STAGED_PITCH, problem.splits);
         }
-    }
-    cluster::arrive();
+        cluster::arrive();
 #pragma unroll 1
-    for (int row = first; row < tokens; row += stride) {
-        const int next = row + stride < tokens ? token + row + stride : problem.m;
-        const StagedRows<T> following(problem, tile.batch, next, panel);
-        rows.finish(problem, staged + row * STAGED_PITCH);
-        rows = following;
-    }
+        for (int row = first; row < tokens; row += stride) {
+            const auto following = start(row + stride);
+            output.finish(started, staged + row * STAGED_PITCH);
+            started = following;
+        }
+    });
     // No block leaves while another may still read its sums.
     cluster::wait();
+    if (warp == 0) hopper.end();
 }
 
-#define CLUSTER_KERNEL(name, Format, TOKENS)                                       \
-    extern "C" __global__ void __launch_bounds__(256, TOKENS <= 64 ? 2 : 1)        \
-        name(const __grid_constant__ HopperProblem hopper) {          \
-        cluster_product<Format, TOKENS>(hopper);                                   \
+#define CLUSTER_KERNEL(name, Format, TOKENS)                                \
+    extern "C" __global__ void __launch_bounds__(256, TOKENS <= 64 ? 2 : 1) \
+        name(const __grid_constant__ Format::Parameters hopper) {           \
+        cluster_product<Format, TOKENS>(hopper);                            \
     }

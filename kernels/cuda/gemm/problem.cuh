@@ -1,8 +1,9 @@
 // What the host tells a product kernel, and how the output is cut into tiles.
 //
-// Every kernel computes the transpose, weights times tokens, since only the left operand of a tensor
-// core may be sparse. Weights come in slabs of 64 rows, and two slabs make a panel. A panel yields 128
-// output features, or 64 in the gated form, where its second slab comes from the gating weights.
+// Every kernel computes the transpose, weights times tokens, since only the left operand of a
+// tensor core may be sparse. Weights come in slabs of 64 rows, and two slabs make a panel. A panel
+// yields 128 output features, or 64 in the gated form, where its second slab comes from the gating
+// weights.
 #pragma once
 
 #include "sparse24/layout.cuh"
@@ -20,13 +21,24 @@ struct Strided {
     }
 };
 
+// A number in the type that sums are kept in.
+union Scalar {
+    f32 single;
+    f64 full;
+
+    template <class T>
+    DEVICE Accumulator<T> as() const {
+        if constexpr (sizeof(T) == 8) return full;
+        else return single;
+    }
+};
+
 struct Epilogue {
     Strided out, c, residual, bias, gating_bias;
-    f64 alpha, beta;
+    Scalar alpha, beta;
     int activation;
-    // Every operand above can be accessed four columns at a time.
-    int vectors;
-    // Vectors and no more than a bias, an activation and a residual, all of the operands' type.
+    // No more than a bias, an activation and a residual, all of the operands' type in contiguous
+    // rows.
     int plain;
     // With 16-bit operands: which of these are f32.
     int wide_out, wide_c, wide_residual;
@@ -49,8 +61,11 @@ struct Problem {
     uint32_t run_if;
     int m, n, k;
     int tiles, token_tiles, feature_tiles;
-    // Tiles run across this many feature tiles, then down the tokens, so that L2 holds their weights.
+    // Tiles run across this many feature tiles, then down the tokens, so that L2 holds their
+    // weights.
     int band;
+    // The depth of the ring in shared memory.
+    int stages;
     // How many blocks share each tile's K.
     int splits;
     // Whether x and the weights can be read in aligned groups of four along K.

@@ -1,7 +1,7 @@
 // Reads one row of an operand in groups of four along K, whatever its layout.
 //
-// Fetching only starts the loads, and `decode` makes the values from them, so that math can run between
-// the two. Columns past K read as zero.
+// Fetching only starts the loads, and `decode` makes the values from them, so that math can run
+// between the two. Columns past K read as zero.
 #pragma once
 
 #include "gemm/problem.cuh"
@@ -16,9 +16,9 @@ struct RowReader {
     DEVICE RowReader(const Strided& matrix, int batch, int row)
         : start(matrix.at<T>(batch, row, 0)) {}
 
-    // For an aligned group that lies within K.
-    DEVICE Raw fetch_whole(int column) const {
-        return *reinterpret_cast<const Raw*>(start + column);
+    // For an aligned group within K. A loop that moves by multiples of 64 passes them as `offset`.
+    DEVICE Raw fetch_whole(int column, int offset = 0) const {
+        return *reinterpret_cast<const Raw*>(start + column + offset);
     }
 
     DEVICE Raw fetch_any(const Strided& matrix, int column, int k) const {
@@ -48,11 +48,12 @@ struct RowReader<T, true> {
     DEVICE RowReader(const Strided& matrix, int, int row)
         : block(matrix.address + row / 64 * matrix.row), row(row % 64) {}
 
-    DEVICE Raw fetch_whole(int column) const {
+    DEVICE Raw fetch_whole(int column, int offset = 0) const {
         using Layout = Packed24<T>;
-        const char* at = block + int64_t{column >> 6} * Layout::BLOCK_BYTES;
+        const char* at = block + int64_t{(column + offset) >> 6} * Layout::BLOCK_BYTES;
         const int span = column >> 4 & 3;
-        return {reinterpret_cast<const Vector<T, 2>*>(at + Layout::span_offset(row, span))[column >> 2 & 3],
+        return {reinterpret_cast<const Vector<T, 2>*>(
+                    at + Layout::span_offset(row, span))[column >> 2 & 3],
                 *reinterpret_cast<const uint16_t*>(at + Layout::nibbles_offset(row, span))};
     }
 
@@ -72,7 +73,9 @@ DEVICE void with_fetch(bool whole, int k, Read read) {
     if (whole) {
         read([&](const auto& row, const Strided&, int column) { return row.fetch_whole(column); });
     } else {
-        read([&](const auto& row, const Strided& of, int column) { return row.fetch_any(of, column, k); });
+        read([&](const auto& row, const Strided& of, int column) {
+            return row.fetch_any(of, column, k);
+        });
     }
 }
 

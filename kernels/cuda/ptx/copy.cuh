@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory: Hopper's copy engine (TMA) and `cp.async`.
+// Asynchronous copies between global and shared memory: Hopper's copy engine (TMA) and `cp.async`.
 #pragma once
 
 #include "ptx/sync.cuh"
@@ -22,6 +22,22 @@ DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
         : "memory");
 }
 
+// How L2 treats what a load brings in: what is read `once` leaves first.
+DEVICE uint64_t cache_policy(bool once) {
+    uint64_t policy;
+    if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed, uint64_t policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address), "l"(policy)
+        : "memory");
+}
+
 // Writes the box, and signals the barrier, at the same addresses in both blocks of a cluster.
 DEVICE void load_to_pair(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
     asm volatile(
@@ -31,11 +47,11 @@ DEVICE void load_to_pair(uint32_t to, const TensorMap& map, int3 at, Mbarrier la
         : "memory");
 }
 
-DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed) {
+DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed, uint64_t policy) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(to),
-        "l"(from), "r"(bytes), "r"(landed.address)
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(landed.address), "l"(policy)
         : "memory");
 }
 
@@ -44,8 +60,19 @@ DEVICE void prefetch(const TensorMap& map, int3 at) {
                  "r"(at.x), "r"(at.y), "r"(at.z));
 }
 
-DEVICE void prefetch(const void* from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+// Shows this thread's stores to shared memory to the copy engine.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store(const TensorMap& map, int3 at, uint32_t from) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &map),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+        : "memory");
+}
+
+DEVICE void wait_until_stores_have_read() {
+    asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace tma
@@ -55,6 +82,14 @@ namespace async_copy {
 // Writes 16 bytes: the first `bytes` from global memory, then zeros.
 DEVICE void load(uint32_t to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+}
+
+// Writes one value, or zero if it is not `wanted`.
+template <class T>
+DEVICE void load_value(uint32_t to, const T* from, bool wanted) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                 "n"(sizeof(T)), "r"(wanted ? int{sizeof(T)} : 0)
                  : "memory");
 }
 

@@ -17,6 +17,20 @@ DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
+// True in one lane of a whole warp. The compiler then keeps that lane's work in uniform registers.
+DEVICE bool elect_one() {
+    int elected;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+// Tells the compiler that all lanes hold the same value.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Keeps a value in a register, where the compiler would compute it again inside a loop.
+DEVICE uint32_t opaque(uint32_t value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
 // One of the block's hardware barriers, shared by `THREADS` threads.
 template <int THREADS>
 struct NamedBarrier {
@@ -57,10 +71,11 @@ DEVICE int rank() {
 
 // Arrives at any block's `Mbarrier`. A predicate is cheaper than a branch around the call.
 DEVICE void arrive_at(uint32_t remote, bool wanted) {
-    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0;\n"
-                 "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(remote),
-                 "r"(int{wanted})
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0;\n"
+        "@wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(remote),
+        "r"(int{wanted})
+        : "memory");
 }
 
 DEVICE float4 load(uint32_t remote) {
@@ -91,12 +106,34 @@ struct Mbarrier {
                      "r"(bytes)
                      : "memory");
     }
+    DEVICE void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+    // Arrives once this thread's `cp.async` copies so far have landed.
+    DEVICE void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address)
+                     : "memory");
+    }
     DEVICE void wait(uint32_t parity) const {
         asm volatile(
             "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
             "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+            "again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
             "@!done bra again; }" ::"r"(address),
             "r"(parity)
             : "memory");
+    }
+};
+
+// A position in a ring whose slots each have two barriers.
+struct Cursor {
+    int slot = 0;
+    uint32_t parity = 0;
+
+    DEVICE void advance(int slots) {
+        if (++slot == slots) slot = 0, parity ^= 1;
     }
 };

@@ -35,6 +35,12 @@ template <class T>
 DEVICE Vector<T, 4> expand_group(T first, T second, uint32_t nibble) {
     const uint32_t low = nibble & 3, high = nibble >> 2 & 3;
     const T zero = narrow<T>(0);
-    return {low == 0 ? first : zero, low == 1 ? first : high == 1 ? second : zero,
-            low == 2 ? first : high == 2 ? second : zero, high == 3 ? second : zero};
+    return {low == 0 ? first : zero,
+            low == 1    ? first
+            : high == 1 ? second
+                        : zero,
+            low == 2    ? first
+            : high == 2 ? second
+                        : zero,
+            high == 3 ? second : zero};
 }

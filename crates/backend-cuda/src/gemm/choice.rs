@@ -2,21 +2,54 @@
 
 use sparsefuse_core::{Error, Result};
 
-use super::cost::microseconds;
+use super::cost;
 use super::kernels::{self, Family, Kernel};
-use super::plan::Plan;
-use super::work::Work;
+use super::plan::{Plan, Schedule};
+use super::work::{Cut, Work};
 use crate::device::Facts;
 
 /// Below this K, a plain FMA loop is more accurate than sums of parts on tensor cores.
 const LEAST_K_FOR_PARTS: usize = 128;
 
-pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result<Plan> {
-    let wanted = |kernel: &&Kernel| match forced {
+/// A second launch is tried only for products at least this long, in cycles.
+const LEAST_TIME_TO_DIVIDE: f32 = 50_000.0;
+
+pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result<Schedule> {
+    let wanted = |kernel: &Kernel| match forced {
         Some(name) => kernel.name == name,
         None => is_worth_costing(kernel, work, facts),
     };
-    cheapest(kernels::on(facts).filter(wanted), work, facts).ok_or_else(|| {
+    let (mut whole, mut divided) = (Cheapest::default(), [(); 2].map(|()| Cheapest::default()));
+    for_each_plan(work, facts, wanted, |plan| {
+        let (preparation, product) =
+            (cost::preparation(&plan, work, facts), cost::product(&plan, work, facts));
+        whole.offer(preparation + product, Schedule { main: plan, tail: None });
+        if product > LEAST_TIME_TO_DIVIDE {
+            // Planning every tail would cost more than it saves, so first guess at a slower rate.
+            for (best, cut) in divided.iter_mut().zip(cuts_after_whole_rounds(&plan, work, facts)) {
+                let Some((cut, share)) = cut else { continue };
+                let head = cost::product(&plan, &work.divided(cut)[0], facts);
+                best.offer(
+                    preparation + head * (1.0 + 1.3 * (1.0 - share) / share),
+                    (plan, cut, preparation + head),
+                );
+            }
+        }
+    });
+    for (main, cut, head) in divided.into_iter().filter_map(|best| best.choice) {
+        let [_, rest] = work.divided(cut);
+        let wanted =
+            |kernel: &Kernel| kernel.family.is_hopper() && is_worth_costing(kernel, &rest, facts);
+        for_each_plan(&rest, facts, wanted, |tail| {
+            if (tail.x, tail.weights) == (main.x, main.weights) {
+                whole.offer(
+                    head + cost::product(&tail, &rest, facts),
+                    Schedule { main, tail: Some((cut, tail)) },
+                );
+            }
+        });
+    }
+    whole.choice.ok_or_else(|| {
         let kernel = forced.unwrap_or("any CUDA kernel");
         let (form, [m, n, k]) = (if work.sparse { "2:4" } else { "dense" }, work.extents());
         Error::Unsupported(format!("{kernel} on {form} {} of {m} x {n} x {k}", work.dtype))
@@ -25,36 +58,76 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
 
 /// The plan for f32 operands that turn out not to split into parts.
 pub(super) fn exact_f32(work: &Work, facts: &Facts) -> Option<Plan> {
-    cheapest(kernels::on(facts).filter(|kernel| kernel.family == Family::Wide), work, facts)
+    let mut best = Cheapest::default();
+    let wanted = |kernel: &Kernel| kernel.family == Family::Wide;
+    for_each_plan(work, facts, wanted, |plan| best.offer(cost::product(&plan, work, facts), plan));
+    best.choice
+}
+
+struct Cheapest<T> {
+    cost: f32,
+    choice: Option<T>,
+}
+
+impl<T> Default for Cheapest<T> {
+    fn default() -> Self {
+        Self { cost: f32::INFINITY, choice: None }
+    }
+}
+
+impl<T> Cheapest<T> {
+    fn offer(&mut self, cost: f32, choice: T) {
+        if cost < self.cost {
+            *self = Self { cost, choice: Some(choice) };
+        }
+    }
+}
+
+/// The cuts that keep as much as fits in a persistent kernel's whole rounds, and the share they keep.
+fn cuts_after_whole_rounds(plan: &Plan, work: &Work, facts: &Facts) -> [Option<(Cut, f32)>; 2] {
+    if !matches!(plan.kernel.family, Family::Turns | Family::Joint) || work.batches > 1 {
+        return [None; 2];
+    }
+    let ([m, n, _], [down, across]) = (work.extents(), plan.grid(work));
+    let round = facts.multiprocessors as usize / plan.sharers;
+    let tiles = down * across / round * round;
+    let features = plan.weight_rows() / work.problem.sources();
+    let cut = |at: usize, extent: usize, cut: fn(usize) -> Cut| {
+        (0 < at && at < extent).then(|| (cut(at), at as f32 / extent as f32))
+    };
+    [
+        cut(tiles / across * plan.kernel.tokens, m, Cut::Tokens),
+        cut(tiles / down * features, n, Cut::Features),
+    ]
 }
 
 /// Spares the host the kernels that cannot win.
 fn is_worth_costing(kernel: &Kernel, work: &Work, facts: &Facts) -> bool {
     let [m, _, k] = work.extents();
     match kernel.family {
+        _ if kernel.shifted && work.problem.weights[0].has_aligned_rows(8, 2) => false,
         Family::Mma => facts.capability != (9, 0) || k == 0,
         Family::Parts => k >= LEAST_K_FOR_PARTS,
-        Family::Cluster => kernel.tokens < 2 * m.max(8) && 4 * kernel.tokens >= m.min(256),
-        Family::Persistent => kernel.tokens < 2 * m.max(64),
+        Family::Cluster => kernel.tokens < 2 * m.max(16) && 4 * kernel.tokens >= m.min(256),
+        Family::Turns | Family::Joint => {
+            kernel.tokens < 2 * m.max(64) && (m > 32 || work.batches > 1 || k < 1024)
+        }
         Family::Tf32 | Family::Wide | Family::Stream => true,
     }
 }
 
-fn cheapest(
-    kernels: impl Iterator<Item = &'static Kernel>,
+fn for_each_plan(
     work: &Work,
     facts: &Facts,
-) -> Option<Plan> {
-    let mut best = (f32::INFINITY, None);
-    for plan in kernels.filter_map(|kernel| Plan::new(kernel, work)) {
-        for_each_sharing(plan, work, facts, |plan| {
-            let cost = microseconds(&plan, work, facts);
-            if cost < best.0 {
-                best = (cost, Some(plan));
-            }
-        });
+    wanted: impl Fn(&Kernel) -> bool,
+    mut visit: impl FnMut(Plan),
+) {
+    for plan in kernels::on(facts)
+        .filter(|kernel| wanted(kernel))
+        .filter_map(|kernel| Plan::new(kernel, work))
+    {
+        for_each_sharing(plan, work, facts, &mut visit);
     }
-    best.1
 }
 
 /// Visits the ways in which blocks may share the work of `plan`.
@@ -66,11 +139,114 @@ fn for_each_sharing(plan: Plan, work: &Work, facts: &Facts, mut visit: impl FnMu
         Family::Cluster => (&[1, 2, 3, 4, 6, 8], useful),
         Family::Mma | Family::Wide => (&[1, 2, 3, 4, 6, 8, 12, 16, 32, 64], useful),
         Family::Stream => (&[1, 2, 4, 8], steps.max(1)),
-        Family::Persistent | Family::Parts | Family::Tf32 => (&[1], 1),
+        Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => (&[1], 1),
     };
     let fits = |plan: &Plan| plan.tiles(work) < (1 << 31) / plan.splits;
     let split =
         splits.iter().take_while(|&&splits| splits <= most).map(|&splits| Plan { splits, ..plan });
     let shared = plan.kernel.family.is_persistent().then_some(Plan { sharers: 2, ..plan });
     split.chain(shared).filter(fits).for_each(&mut visit);
+}
+
+#[cfg(test)]
+mod tests {
+    use sparsefuse_core::DType;
+
+    use super::super::parameters::{Epilogue, Problem, Strided};
+    use super::super::plan::Access;
+    use super::*;
+    use crate::workspace::COUNTERS;
+
+    const H100: Facts = Facts {
+        capability: (9, 0),
+        multiprocessors: 132,
+        shared_bytes: 227 << 10,
+        l2_bytes: 50 << 20,
+        memory_bytes_per_second: 3_350_000_000_000,
+    };
+    const RTX_3060: Facts = Facts {
+        capability: (8, 6),
+        multiprocessors: 28,
+        shared_bytes: 99 << 10,
+        l2_bytes: 3 << 20,
+        memory_bytes_per_second: 360_000_000_000,
+    };
+
+    fn work(dtype: DType, sparse: bool, [m, n, k]: [u32; 3]) -> Work {
+        let rows = |width| Strided::rows(1 << 20, width as usize);
+        let epilogue = Epilogue { out: rows(n), plain: 1, ..Epilogue::default() };
+        let weights = [rows(k), Strided::default()];
+        let problem = Problem { x: rows(k), weights, epilogue, m, n, k, ..Problem::default() };
+        Work { dtype, sparse, allow_tf32: false, batches: 1, problem }
+    }
+
+    fn on_h100(dtype: DType, sparse: bool, extents: [u32; 3]) -> Schedule {
+        choose(&work(dtype, sparse, extents), &H100, None).unwrap()
+    }
+
+    #[test]
+    fn every_product_has_a_schedule_that_fits_the_device() {
+        let sizes = [1, 7, 64, 200, 4096, 4099, 300_000];
+        for index in 0..sizes.len().pow(3) {
+            let extents = [1, 7, 49].map(|place| sizes[index / place % 7]);
+            for (dtype, sparse) in
+                DType::ALL.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)])
+            {
+                for facts in [&H100, &RTX_3060] {
+                    let work = work(dtype, sparse, extents);
+                    let plan = choose(&work, facts, None).unwrap().main;
+                    let context = format!("{plan} on {dtype} {extents:?}");
+                    assert!(
+                        plan.shared_memory(&work, facts).bytes <= facts.shared_bytes as usize,
+                        "{context}"
+                    );
+                    assert!(
+                        plan.partial_sum_bytes(&work) == 0 || plan.tiles(&work) <= COUNTERS,
+                        "{context}"
+                    );
+                    assert!(plan.splits <= plan.steps(&work), "{context}");
+                    assert_ne!(plan.kernel.family, Family::Tf32, "{context}");
+                    assert!(
+                        facts.capability == (9, 0) || !plan.kernel.family.is_hopper(),
+                        "{context}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn every_portable_kernel_fits_in_99_kib() {
+        for kernel in kernels::on(&RTX_3060) {
+            for (dtype, sparse) in
+                DType::ALL.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)])
+            {
+                let work = work(dtype, sparse, [512; 3]);
+                let bytes = Plan::new(kernel, &work)
+                    .map_or(0, |plan| plan.shared_memory(&work, &RTX_3060).bytes);
+                assert!(bytes <= (99 << 10) - 128, "{} takes {bytes} for {dtype}", kernel.name);
+            }
+        }
+    }
+
+    #[test]
+    fn few_tokens_split_k_to_fill_the_chip() {
+        let plan = on_h100(DType::BF16, true, [8, 4096, 4096]).main;
+        assert_eq!(plan.kernel.name, "cluster_128x16");
+        assert!(plan.splits >= 3, "{plan}");
+    }
+
+    #[test]
+    fn odd_rows_are_shifted_for_few_tokens_and_copied_for_many() {
+        assert!(on_h100(DType::F16, false, [16, 4097, 4099]).main.kernel.shifted);
+        assert_eq!(on_h100(DType::F16, false, [4095, 4097, 4099]).main.weights, Access::Repacked);
+    }
+
+    #[test]
+    fn a_ragged_last_round_becomes_a_launch_of_its_own() {
+        let cut = |extents| on_h100(DType::BF16, false, extents).tail.map(|(cut, _)| cut);
+        assert!(matches!(cut([4352, 1024, 4096]), Some(Cut::Tokens(_))));
+        assert!(matches!(cut([512, 8704, 4096]), Some(Cut::Features(_))));
+        assert_eq!(cut([1024, 4096, 4096]), None);
+    }
 }

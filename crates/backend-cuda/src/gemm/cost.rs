@@ -1,103 +1,199 @@
-//! A small model of how long a plan takes. Only the order of its answers matters.
+//! A small model of how long a plan takes, in cycles of an H100. Only the order of its answers matters.
 //!
-//! A plan is bound by the chip's memory or by its busiest multiprocessor, and that in turn by its
-//! math or by the bytes that reach it. The rates are an H100's.
+//! A plan is bound by the chip's memory or by its busiest multiprocessor, and that in turn by its math
+//! or by the bytes that reach it. The constants are a least-squares fit to timings of every kernel.
 
 use sparsefuse_core::DType;
 
 use super::kernels::{Family, PANEL};
+use super::parameters::Strided;
 use super::plan::{Access, Plan};
 use super::work::Work;
 use crate::device::Facts;
 
-const CYCLES_PER_MICROSECOND: f32 = 1700.0;
-const MEMORY_BYTES_PER_CYCLE: f32 = 1750.0;
-/// From L2 into one multiprocessor.
-const INTAKE_BYTES_PER_CYCLE: f32 = 56.0;
-const LAUNCH_CYCLES: f32 = 2500.0;
+const CYCLES_PER_SECOND: f32 = 1.755e9;
+/// The share of the memory's peak that a kernel reaches.
+const MEMORY_EFFICIENCY: f32 = 0.81;
+const LAUNCH: f32 = 3600.0;
 
-pub(super) fn microseconds(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
-    let [m, n, k] = work.extents().map(|extent| extent as f32);
-    let size = work.size() as f32;
-    let x_bytes = work.batches_of(&work.problem.x) as f32 * m * k * size;
-    let matrices: usize = work.weights().iter().map(|weights| work.batches_of(weights)).sum();
-    let weight_bytes = matrices as f32 * n * k * size;
-    let repacked = |access, bytes| if access == Access::Repacked { bytes } else { 0.0 };
-    let copied = repacked(plan.x, x_bytes) + repacked(plan.weights, weight_bytes);
-    let preparation = match plan.kernel.family {
-        Family::Parts => 3.0 * LAUNCH_CYCLES + 2.5 * copied / MEMORY_BYTES_PER_CYCLE,
-        _ if copied > 0.0 => LAUNCH_CYCLES + 2.0 * copied / MEMORY_BYTES_PER_CYCLE,
-        _ => 0.0,
-    };
-    let stored = if plan.reads_sparse(work) { 0.56 } else { 1.0 };
-    let memory = (x_bytes + stored * weight_bytes) / MEMORY_BYTES_PER_CYCLE;
-    let (main, tail) = busiest_multiprocessor(plan, work, facts);
-    // Two limits that are close do not overlap perfectly.
-    (preparation + main.max(memory) + 0.1 * main.min(memory) + tail) / CYCLES_PER_MICROSECOND
+/// Hopper's pipeline.
+mod hopper {
+    /// Per token of a panel's dense step. A sparse one takes half.
+    pub const MATH: f32 = 2.92;
+    /// A sparse step is bound by shared memory, where its weights count as this many tokens.
+    pub const SPARSE_TOKENS: f32 = 41.0;
+    /// How much longer math takes when the whole chip draws power.
+    pub const HEAT: f32 = 0.42;
+    /// Per row of 128 bytes, into one multiprocessor; and out of L2, while all of them ask.
+    pub const INTAKE_PER_ROW: f32 = 1.62;
+    pub const L2_PER_ROW: f32 = 2.1;
+    /// The rows that one counts for in L2, if it straddles two lines; and if it is shifted too.
+    pub const STRADDLING: f32 = 2.6;
+    pub const SHIFTED: f32 = 4.0;
+    pub const SHORTEST_STEP: f32 = 250.0;
+    /// A warpgroup's epilogue per token: in boxes, in boxes with few registers to spare, and staged.
+    pub const BOXED: f32 = 27.0;
+    pub const CRAMPED: f32 = 39.0;
+    pub const STAGED: f32 = 75.0;
+    /// The share of an epilogue that still shows under the other warpgroup's math.
+    pub const UNHIDDEN: f32 = 0.46;
+    /// The end of a cluster's tile, per block after the first and per token.
+    pub const PER_SPLIT: f32 = 215.0;
+    pub const PER_TOKEN: f32 = 28.0;
 }
 
-/// The cycles of its main loops, and of what follows the last one.
-fn busiest_multiprocessor(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
-    let (kernel, sparse) = (plan.kernel, plan.reads_sparse(work));
-    let multiprocessors = facts.multiprocessors as usize;
-    let (tokens, panels, splits) = (kernel.tokens as f32, kernel.panels as f32, plan.splits as f32);
-    let tiles = plan.tiles(work);
-    let steps = plan.steps(work).div_ceil(plan.splits) as f32;
-    let intake = plan.stage_bytes(work) as f32 / INTAKE_BYTES_PER_CYCLE;
-    let math = tokens * if sparse { 2.4 } else { 4.0 };
-    let live_tokens = tokens.min(work.problem.m as f32);
-    let epilogue = live_tokens * if work.problem.epilogue.plain != 0 { 35.0 } else { 60.0 };
-    match kernel.family {
-        Family::Persistent | Family::Parts | Family::Tf32 => {
-            let rounds = tiles.div_ceil((multiprocessors / plan.sharers).max(1)) as f32;
-            let from_l2 =
-                (plan.stage_bytes(work) - 128 * kernel.tokens * (plan.sharers - 1) / 2) as f32;
-            let tile = steps * ((panels * math).max(intake) + from_l2 / 400.0);
-            let round = if kernel.panels == 1 {
-                tile.max((tile + epilogue) / 2.0)
-            } else {
-                tile + epilogue
-            };
-            ((rounds - 1.0) * round + tile, epilogue + 1500.0)
-        }
-        Family::Cluster => {
-            // Clusters of over two blocks leave some multiprocessors out.
-            let usable = if plan.splits > 2 && kernel.tokens > 64 {
-                multiprocessors * 9 / 10
-            } else {
-                multiprocessors
-            };
-            let rounds = (tiles * plan.splits).div_ceil(usable.max(1)) as f32;
-            let tail = 1000.0
-                + 0.6 * epilogue / splits
-                + if plan.splits > 1 { 500.0 + 8.0 * live_tokens } else { 0.0 };
-            (rounds * steps * (1.1 * math).max(intake).max(200.0) + (rounds - 1.0) * tail, tail)
-        }
-        Family::Mma | Family::Wide => {
-            let rounds = (tiles * plan.splits).div_ceil(multiprocessors) as f32;
-            let step = match (kernel.family, work.dtype) {
-                (Family::Mma, _) => 2.0 * math + 350.0,
-                (_, DType::F64) => 16.0 * tokens + 250.0,
-                _ => 19.0 * tokens + 250.0,
-            };
-            let merge =
-                if plan.splits > 1 { 2000.0 + splits * (300.0 + 5.0 * tokens) } else { 0.0 };
-            (rounds * (steps * step + epilogue + 1000.0), merge)
-        }
-        Family::Stream => {
-            let weights = &work.problem.weights[0];
-            let scattered = !sparse && weights.column > 1;
-            let read = if scattered {
-                150.0
-            } else if sparse {
-                25.0
-            } else {
-                16.0
-            };
-            let step = 8.0 * (read + tokens * 2.0 * (work.size() as f32).max(4.0));
-            let rounds = tiles.div_ceil(multiprocessors) as f32;
-            let waits = tiles.div_ceil(2 * multiprocessors) as f32 * steps * 400.0;
-            ((rounds * (steps * step + 300.0 + 40.0 * tokens)).max(waits), PANEL as f32 * 8.0)
-        }
+/// Two limits that are close do not overlap perfectly.
+fn bound(first: f32, second: f32) -> f32 {
+    (first.powi(4) + second.powi(4)).sqrt().sqrt()
+}
+
+fn memory_cycles(bytes: f32, facts: &Facts) -> f32 {
+    bytes * CYCLES_PER_SECOND / (MEMORY_EFFICIENCY * facts.memory_bytes_per_second as f32)
+}
+
+/// The bytes of x and of the weights, as dense matrices.
+fn operand_bytes(work: &Work) -> [f32; 2] {
+    let [m, n, k] = work.extents().map(|extent| extent as f32);
+    let matrices: usize = work.weights().iter().map(|weights| work.batches_of(weights)).sum();
+    [work.batches_of(&work.problem.x) as f32 * m, matrices as f32 * n]
+        .map(|rows| rows * k * work.size() as f32)
+}
+
+/// What the copies of operands take.
+pub(super) fn preparation(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
+    let [x_bytes, weight_bytes] = operand_bytes(work);
+    let repacked = |access, bytes| if access == Access::Repacked { bytes } else { 0.0 };
+    let copied = repacked(plan.x, x_bytes) + repacked(plan.weights, weight_bytes);
+    match plan.kernel.family {
+        Family::Parts => 4.0 * LAUNCH + memory_cycles(3.5 * copied, facts),
+        _ if copied > 0.0 => LAUNCH + memory_cycles(2.5 * copied, facts),
+        _ => 0.0,
     }
+}
+
+/// What the product kernel takes.
+pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
+    let ([m, n, _], [x_bytes, weight_bytes]) = (work.extents(), operand_bytes(work));
+    let stored = if plan.reads_sparse(work) { 0.56 } else { 1.0 };
+    let out_bytes = (work.batches as f32) * m as f32 * (n * work.size()) as f32;
+    let passes = if m > plan.kernel.tokens { 1.23 } else { 1.0 };
+    // Small blocks fetch 2:4 weights while the kernel before them ends.
+    let early = match plan.kernel.family {
+        Family::Cluster if work.sparse && plan.blocks_per_multiprocessor(work) > 1 => {
+            0.043
+                * ((plan.tiles(work) * plan.splits) as f32 / facts.multiprocessors as f32).min(1.5)
+        }
+        _ => 0.0,
+    };
+    let memory =
+        passes * (1.0 - early) * memory_cycles(x_bytes + stored * weight_bytes + out_bytes, facts);
+    let (main, tail) = match plan.kernel.family {
+        Family::Cluster => cluster(plan, work, facts),
+        Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
+            persistent(plan, work, facts)
+        }
+        Family::Mma | Family::Wide => block_tiles(plan, work, facts),
+        Family::Stream => stream(plan, work, facts),
+    };
+    // Scaled, since the fourth powers of long products' cycles would overflow.
+    1e6 * bound(main / 1e6, memory / 1e6) + tail + LAUNCH
+}
+
+/// One step of Hopper's pipeline, while the share `busy` of the multiprocessors run.
+fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
+    let (kernel, sparse) = (plan.kernel, plan.reads_sparse(work));
+    let (tokens, rows) = (kernel.tokens as f32, kernel.rows as f32);
+    let work_per_panel = if sparse { (tokens + hopper::SPARSE_TOKENS) / 2.0 } else { tokens };
+    // Wider instructions and shared loads draw less power.
+    let thrift = if kernel.has_single_slabs() { 0.97 } else { 1.0 }
+        * if plan.sharers > 1 { 0.99 } else { 1.0 };
+    let math =
+        rows / PANEL as f32 * work_per_panel * hopper::MATH * thrift * (1.0 + hopper::HEAT * busy);
+    let requests = |matrix: &Strided, access| match access == Access::Repacked
+        || matrix.is_line_aligned(work.size())
+    {
+        true => 1.0,
+        false => hopper::STRADDLING,
+    };
+    let weights = rows * if sparse { 0.56 } else { 1.0 };
+    let weight_requests = match (sparse, kernel.shifted) {
+        (true, _) => 1.0,
+        (_, true) => hopper::SHIFTED,
+        _ => requests(&work.problem.weights[0], plan.weights),
+    };
+    let x_requests = if plan.sharers > 1 { 0.9 } else { requests(&work.problem.x, plan.x) };
+    let from_l2 = hopper::L2_PER_ROW * busy * (weights * weight_requests + tokens * x_requests);
+    let intake = hopper::INTAKE_PER_ROW * (weights + tokens);
+    bound(math, intake.max(from_l2).max(hopper::SHORTEST_STEP))
+}
+
+/// These four give the cycles of the busiest multiprocessor's main loops, and of what follows them.
+fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
+    let (multiprocessors, blocks) =
+        (facts.multiprocessors as usize, plan.tiles(work) * plan.splits);
+    // Clusters of over two blocks leave some multiprocessors out.
+    let usable = if plan.splits > 2 { multiprocessors * 8 / 9 } else { multiprocessors };
+    let waves = blocks.div_ceil(usable.max(1) * plan.blocks_per_multiprocessor(work));
+    let rounds = blocks.div_ceil(multiprocessors).max(waves) as f32;
+    let step = hopper_step(plan, work, (blocks as f32 / multiprocessors as f32).min(1.0));
+    let tile = plan.steps(work).div_ceil(plan.splits) as f32 * step;
+    let tokens = plan.kernel.tokens.min(work.problem.m as usize) as f32;
+    let finish = hopper::PER_SPLIT * (plan.splits - 1) as f32 + hopper::PER_TOKEN * tokens;
+    let again = finish + LAUNCH;
+    (rounds * tile + (rounds - 1.0) * 0.2 * again, finish + (waves - 1) as f32 * again)
+}
+
+fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
+    let (kernel, tiles) = (plan.kernel, plan.tiles(work));
+    let round = (facts.multiprocessors as usize / plan.sharers).max(1);
+    let rounds = tiles.div_ceil(round) as f32;
+    let tile =
+        plan.steps(work) as f32 * hopper_step(plan, work, tiles as f32 / round as f32 / rounds);
+    let per_token = match plan.is_boxed(work) {
+        false => hopper::STAGED,
+        true if kernel.tokens > 160 && !kernel.has_single_slabs() => hopper::CRAMPED,
+        true => hopper::BOXED,
+    };
+    let epilogue = per_token * kernel.tokens.min(work.problem.m as usize) as f32;
+    let (round, epilogue) = match kernel.family {
+        Family::Turns | Family::Tf32 => {
+            (tile.max((tile + epilogue) / 2.0) + hopper::UNHIDDEN * epilogue, epilogue)
+        }
+        _ => {
+            // Both warpgroups finish at once, and slow each other.
+            let epilogue = epilogue * kernel.rows as f32 / 155.0;
+            (tile + epilogue, epilogue)
+        }
+    };
+    ((rounds - 1.0) * round + tile, epilogue + 400.0 * (plan.sharers - 1) as f32)
+}
+
+fn block_tiles(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
+    let (tokens, splits) = (plan.kernel.tokens as f32, plan.splits as f32);
+    let rounds = (plan.tiles(work) * plan.splits).div_ceil(facts.multiprocessors as usize) as f32;
+    let step = match (plan.kernel.family, work.dtype) {
+        (Family::Mma, _) => 500.0 + tokens * if work.sparse { 6.0 } else { 9.0 },
+        (_, DType::F64) => 500.0 + 14.0 * tokens,
+        _ => 400.0 + 20.0 * tokens,
+    };
+    // A block that is alone on its multiprocessor waits more.
+    let alone = if rounds < plan.blocks_per_multiprocessor(work) as f32 { 1.15 } else { 1.0 };
+    let tile =
+        plan.steps(work).div_ceil(plan.splits) as f32 * step * alone + 2000.0 + 50.0 * tokens;
+    (rounds * tile, if plan.splits > 1 { 2000.0 + splits * (300.0 + 10.0 * tokens) } else { 0.0 })
+}
+
+fn stream(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
+    let (weights, size) = (&work.problem.weights[0], work.size());
+    let read = match work.sparse {
+        true => 85.0,
+        false if weights.column > 1 => 600.0,
+        false if weights.has_aligned_rows(4, size) => 70.0,
+        false => 150.0,
+    };
+    let per_warp = read + 2.5 * (plan.kernel.tokens * size.max(4)) as f32;
+    let rounds = plan.tiles(work).div_ceil(facts.multiprocessors as usize) as f32;
+    let alone = if rounds < plan.blocks_per_multiprocessor(work) as f32 { 1.3 } else { 1.0 };
+    let block = plan.steps(work).div_ceil(plan.splits) as f32 * 8.0 * per_warp * alone;
+    (rounds * (block + 600.0 + 100.0 * plan.kernel.tokens as f32), 0.0)
 }

@@ -13,11 +13,13 @@ pub(super) const PANEL: usize = 128;
 pub(super) enum Family {
     /// `hopper_cluster.cuh`.
     Cluster,
-    /// `hopper_persistent.cuh`, on 16-bit operands.
-    Persistent,
-    /// The same, on f32 as three bf16 parts.
+    /// `hopper_persistent.cuh` on 16-bit operands, with warpgroups that take turns.
+    Turns,
+    /// The same, with warpgroups that join on each tile.
+    Joint,
+    /// Joint, on f32 as three bf16 parts.
     Parts,
-    /// The same, on f32 rounded to TF32.
+    /// In turns, on f32 rounded to TF32.
     Tf32,
     /// `gemm_ampere.cu`.
     Mma,
@@ -33,13 +35,15 @@ impl Family {
     }
 
     pub fn is_persistent(self) -> bool {
-        matches!(self, Self::Persistent | Self::Parts | Self::Tf32)
+        matches!(self, Self::Turns | Self::Joint | Self::Parts | Self::Tf32)
     }
 
     pub fn module(self, dtype: DType) -> &'static Module {
         match self {
-            Self::Cluster | Self::Persistent if dtype == DType::F16 => &images::GEMM_F16_SM90,
-            Self::Cluster | Self::Persistent => &images::GEMM_BF16_SM90,
+            Self::Cluster | Self::Turns | Self::Joint if dtype == DType::F16 => {
+                &images::GEMM_F16_SM90
+            }
+            Self::Cluster | Self::Turns | Self::Joint => &images::GEMM_BF16_SM90,
             Self::Parts | Self::Tf32 => &images::GEMM_F32_SM90,
             Self::Mma => &images::GEMM_AMPERE,
             Self::Wide => &images::GEMM_WIDE,
@@ -54,31 +58,44 @@ pub(super) struct Kernel {
     /// Also the start of its symbols, which end in the form and the type.
     pub name: &'static str,
     pub family: Family,
-    pub panels: usize,
+    /// Rows of weights in a block's tile.
+    pub rows: usize,
     pub tokens: usize,
+    /// Whether it takes dense weights whose rows start at any element.
+    pub shifted: bool,
 }
 
 macro_rules! kernels {
-    ($($family:ident $name:literal: $panels:literal x $($tokens:literal)*;)*) => {
+    ($($family:ident $name:literal $rows:literal x $($tokens:literal)*;)*) => {
         &[$($(Kernel {
-            name: concat!($name, "_", $panels, "x", $tokens),
+            name: concat!($name, "_", $rows, "x", $tokens),
             family: Family::$family,
-            panels: $panels,
+            rows: $rows,
             tokens: $tokens,
+            shifted: matches!($name.as_bytes(), [b's', b'h', b'i', b'f', b't', ..]),
         },)*)*]
     };
 }
 
 static KERNELS: &[Kernel] = kernels! {
-    Cluster "cluster": 1 x 8 16 32 64 128;
-    Persistent "persistent": 1 x 64 128 160 192 208;
-    Persistent "persistent": 2 x 64 128 160 192;
-    Parts "parts": 2 x 64 96;
-    Tf32 "tf32": 1 x 64 128;
-    Mma "mma": 1 x 16 64 128;
-    Wide "wide": 1 x 32 64 128;
-    Stream "stream": 1 x 1 4 8;
+    Cluster "cluster" 128 x 16 32 64 128;
+    Turns "turns" 128 x 64 128 160 192;
+    Joint "joint" 256 x 128 160 192;
+    Joint "joint" 128 x 128 192 256;
+    Cluster "shifted_cluster" 128 x 16 64 128;
+    Parts "parts" 256 x 32 64 96;
+    Tf32 "tf32" 128 x 64 128;
+    Mma "mma" 128 x 16 64 128;
+    Wide "wide" 128 x 32 64 128;
+    Stream "stream" 32 x 1 4 8;
 };
+
+impl Kernel {
+    /// Whether each warpgroup takes one slab, which leaves no room for the gated form.
+    pub fn has_single_slabs(&self) -> bool {
+        self.family == Family::Joint && self.rows == PANEL
+    }
+}
 
 /// The kernels that a device can run.
 pub(super) fn on(facts: &Facts) -> impl Iterator<Item = &'static Kernel> + use<> {

@@ -2,7 +2,9 @@
 
 mod choice;
 mod cost;
+mod hopper;
 mod kernels;
+mod memo;
 mod parameters;
 mod plan;
 mod repack;
@@ -10,6 +12,7 @@ mod run;
 mod tensor_map;
 mod work;
 
+pub(crate) use memo::Schedules;
 pub(crate) use parameters::Strided;
 pub use repack::CudaPrepacked;
 pub(crate) use work::extent;
@@ -38,8 +41,8 @@ impl GemmOps for Cuda {
     fn launch_gemm<T: Element>(&self, gemm: Gemm<'_, T, Self>) -> Result<()> {
         let (mut call, forced) = (self.call()?, gemm.kernel);
         let work = Work::new(&mut call, gemm)?;
-        let plan = choice::choose(&work, self.facts(), forced)?;
-        run::run(&mut call, &work, &plan)
+        let schedule = call.state.schedules.of(&work, self.facts(), forced)?;
+        run::run(&mut call, &work, &schedule)
     }
 
     fn launch_prepack<T: Element>(&self, weights: Matrix<'_, T, Self>) -> Result<CudaPrepacked<T>> {

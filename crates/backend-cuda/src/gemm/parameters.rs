@@ -5,7 +5,7 @@ use sparsefuse_core::ops::Placement;
 use super::tensor_map::TensorMap;
 
 /// A batch of matrices on the device, with strides in elements. Address 0 marks an absent operand.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub(crate) struct Strided {
     pub address: u64,
@@ -28,6 +28,21 @@ impl Strided {
         Self { address, batch: 0, row: pitch as u64, column: 1 }
     }
 
+    /// The same matrix from a later row and column. An absent one stays absent.
+    pub fn skipping(self, [row, column]: [usize; 2], size: usize) -> Self {
+        let elements = row as u64 * self.row + column as u64 * self.column;
+        Self {
+            address: if self.address == 0 { 0 } else { self.address + elements * size as u64 },
+            ..self
+        }
+    }
+
+    /// Whether every row, or every column, starts on a cache line.
+    pub fn is_line_aligned(&self, size: usize) -> bool {
+        let steps = (self.row.max(self.column) | self.batch).wrapping_mul(size as u64);
+        (self.address | steps).is_multiple_of(128)
+    }
+
     pub fn transposed(self) -> Self {
         Self { row: self.column, column: self.row, ..self }
     }
@@ -40,7 +55,7 @@ impl Strided {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub(super) struct Epilogue {
     pub out: Strided,
@@ -48,17 +63,16 @@ pub(super) struct Epilogue {
     pub residual: Strided,
     pub bias: Strided,
     pub gating_bias: Strided,
-    pub alpha: f64,
-    pub beta: f64,
+    pub alpha: u64,
+    pub beta: u64,
     pub activation: u32,
-    pub vectors: u32,
     pub plain: u32,
     pub wide_out: u32,
     pub wide_c: u32,
     pub wide_residual: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub(super) struct Problem {
     pub x: Strided,
@@ -75,6 +89,7 @@ pub(super) struct Problem {
     pub token_tiles: u32,
     pub feature_tiles: u32,
     pub band: u32,
+    pub stages: u32,
     pub splits: u32,
     pub x_vectors: u32,
     pub weight_vectors: u32,
@@ -87,17 +102,29 @@ impl Problem {
     }
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct HopperProblem {
     pub x_map: TensorMap,
     pub weight_maps: [TensorMap; 2],
+    pub out_map: TensorMap,
+    pub addend_map: TensorMap,
     pub problem: Problem,
-    pub stages: u32,
     pub steps: u32,
     pub sharers: u32,
     pub x_across: u32,
     pub weights_across: u32,
-    pub early_steps: u32,
+    pub buffers: u32,
+    pub boxed: u32,
+    pub independent: u32,
+    pub weights_once: u32,
+}
+
+/// Other Hopper kernels take only the first field, and the driver copies no more.
+#[repr(C)]
+pub(super) struct ShiftedProblem {
+    pub hopper: HopperProblem,
+    pub row_class_maps: [TensorMap; 8],
 }
 
 #[derive(Clone, Copy, Default)]

@@ -7,13 +7,15 @@ use sparsefuse_core::DType;
 use super::kernels::{Family, Kernel, PANEL};
 use super::parameters::Strided;
 use super::tensor_map::TensorMap;
-use super::work::Work;
+use super::work::{Cut, Work};
 use crate::device::Facts;
 use crate::sparse24::block_bytes;
 
 /// Sums per token in shared memory, with their padding.
 const STAGED_PITCH: usize = PANEL + 4;
 const BARRIER_BYTES: usize = 512;
+/// One chunk of a persistent kernel's output.
+const BUFFER_BYTES: usize = 8192;
 
 /// How a kernel gets at an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,19 +39,34 @@ pub(super) struct Plan {
     pub sharers: usize,
 }
 
+/// How a block divides its dynamic shared memory.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SharedMemory {
+    pub stages: usize,
+    /// Output buffers of each warpgroup.
+    pub buffers: usize,
+    pub bytes: usize,
+}
+
 impl Plan {
     /// `kernel` with nothing shared, if it can run `work`.
     pub fn new(kernel: &'static Kernel, work: &Work) -> Option<Self> {
         let ([m, n, k], size) = (work.extents(), work.size());
         let is_f32 = work.dtype == DType::F32;
         let suits = match kernel.family {
-            Family::Cluster | Family::Persistent | Family::Mma => size == 2,
+            Family::Cluster | Family::Turns | Family::Joint | Family::Mma => size == 2,
             Family::Parts => is_f32,
             Family::Tf32 => is_f32 && work.allow_tf32,
             Family::Wide => size > 2,
             Family::Stream => size > 2 || !work.sparse,
         };
-        if !suits || (k == 0 && kernel.family.is_hopper()) {
+        let single = work.problem.sources() == 1 && !work.sparse;
+        let refuses = (k == 0 && kernel.family.is_hopper())
+            || ((kernel.tokens > 128 || kernel.has_single_slabs()) && !work.suits_boxes())
+            || (kernel.has_single_slabs() && !single)
+            || (kernel.shifted
+                && !(single && TensorMap::suits_row_classes(&work.problem.weights[0], n)));
+        if !suits || refuses {
             return None;
         }
         let access = |matrices: &[Strided], rows, may_cross: bool| {
@@ -69,11 +86,11 @@ impl Plan {
                 _ => Access::Repacked,
             }
         };
-        let may_cross = size == 2 && !work.sparse;
+        let may_cross = size == 2 && !work.sparse && !kernel.shifted;
         let x = access(&[work.problem.x], m, may_cross && kernel.tokens.is_multiple_of(64));
         let weights = match kernel.family {
             Family::Parts | Family::Tf32 if work.sparse => Access::Repacked,
-            _ if work.sparse => Access::Direct,
+            _ if work.sparse || kernel.shifted => Access::Direct,
             _ => access(work.weights(), n, may_cross),
         };
         Some(Self { kernel, x, weights, splits: 1, sharers: 1 })
@@ -84,11 +101,16 @@ impl Plan {
         work.sparse && self.weights == Access::Direct
     }
 
+    /// Whether the copy engine moves the output.
+    pub fn is_boxed(&self, work: &Work) -> bool {
+        matches!(self.kernel.family, Family::Turns | Family::Joint) && work.suits_boxes()
+    }
+
     /// Rows of weights in a tile, over all the blocks that share its tokens.
     pub fn weight_rows(&self) -> usize {
         match self.kernel.family {
-            Family::Stream => 4 * 8 / self.splits,
-            _ => PANEL * self.kernel.panels * self.sharers,
+            Family::Stream => self.kernel.rows / self.splits,
+            _ => self.kernel.rows * self.sharers,
         }
     }
 
@@ -107,7 +129,7 @@ impl Plan {
     pub fn steps(&self, work: &Work) -> usize {
         let [.., k] = work.extents();
         match self.kernel.family {
-            Family::Cluster | Family::Persistent | Family::Mma => k.div_ceil(64),
+            Family::Cluster | Family::Turns | Family::Joint | Family::Mma => k.div_ceil(64),
             Family::Parts => k.div_ceil(64) * 6,
             Family::Tf32 => k.div_ceil(32),
             Family::Wide => k.div_ceil(16),
@@ -117,52 +139,59 @@ impl Plan {
 
     /// What one step of a tensor-core pipeline brings into a block's shared memory.
     pub fn stage_bytes(&self, work: &Work) -> usize {
-        let slab = if self.reads_sparse(work) { block_bytes(2) } else { 64 * 128 };
-        128 * self.kernel.tokens + 2 * self.kernel.panels * slab
+        let slab = if self.reads_sparse(work) {
+            block_bytes(2)
+        } else if self.kernel.shifted {
+            64 * 144
+        } else {
+            64 * 128
+        };
+        128 * self.kernel.tokens + self.kernel.rows / 64 * slab
     }
 
     /// Blocks that one multiprocessor can hold, as the kernels' launch bounds have it.
     pub fn blocks_per_multiprocessor(&self, work: &Work) -> usize {
         let tokens = self.kernel.tokens;
         let two = match self.kernel.family {
-            Family::Persistent | Family::Parts | Family::Tf32 => false,
+            Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => false,
             Family::Cluster => tokens <= 64,
             Family::Mma => true,
             Family::Wide => tokens * work.size() <= 256,
-            Family::Stream => tokens * work.size() <= 32,
+            Family::Stream => tokens * work.size() <= 16,
         };
         1 + usize::from(two)
     }
 
-    /// The depth of the kernel's ring, and its dynamic shared memory.
-    pub fn shared_memory(&self, work: &Work, facts: &Facts) -> (usize, usize) {
+    pub fn shared_memory(&self, work: &Work, facts: &Facts) -> SharedMemory {
         let (tokens, stage) = (self.kernel.tokens, self.stage_bytes(work));
         let staged = |tokens: usize| tokens * STAGED_PITCH * work.size().max(4);
+        // The driver keeps 1 KiB of each block's share.
+        let share = (facts.shared_bytes as usize + 1024) / self.blocks_per_multiprocessor(work)
+            - 1024
+            - BARRIER_BYTES;
+        let ring = |stages, buffers| SharedMemory {
+            stages,
+            buffers,
+            bytes: stages * stage + 2 * buffers * BUFFER_BYTES + BARRIER_BYTES,
+        };
         match self.kernel.family {
-            Family::Persistent | Family::Parts | Family::Tf32 => {
-                let fixed = BARRIER_BYTES + 2 * staged(16);
-                let stages = (facts.shared_bytes as usize - fixed) / stage;
-                (stages, stages * stage + fixed)
+            Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
+                let stages = (share - 4 * BUFFER_BYTES) / stage;
+                ring(stages, ((share - stages * stage) / (2 * BUFFER_BYTES)).min(4))
             }
             Family::Cluster => {
-                // The driver keeps 1 KiB of each block's share.
-                let share = (facts.shared_bytes as usize + 1024)
-                    / self.blocks_per_multiprocessor(work)
-                    - 1024;
                 let useful =
                     self.steps(work).div_ceil(self.splits).max(staged(tokens).div_ceil(stage));
-                let stages = useful.max(2).min((share - BARRIER_BYTES) / stage);
-                (stages, stages * stage + BARRIER_BYTES)
+                ring(useful.max(2).min(share / stage), 0)
             }
-            Family::Mma => {
-                let stages = if tokens == 128 { 3 } else { 4 };
-                (stages, stages * stage)
-            }
+            Family::Mma => ring(if tokens == 128 { 3 } else { 4 }, 0),
             Family::Wide => {
-                let buffer = (PANEL + tokens) * (16 * work.size() + 16);
-                (2, (2 * buffer).max(staged(tokens.min(512 / work.size()))))
+                let stage = (PANEL + tokens) * 20 * work.size();
+                let stages = (share / stage).clamp(2, 6);
+                let bytes = (stages * stage).max(staged(tokens.min(512 / work.size())));
+                SharedMemory { stages, buffers: 0, bytes }
             }
-            Family::Stream => (0, 0),
+            Family::Stream => SharedMemory::default(),
         }
     }
 
@@ -172,6 +201,25 @@ impl Plan {
             return 0;
         }
         self.tiles(work) * self.splits * PANEL * self.kernel.tokens * work.size().max(4)
+    }
+}
+
+/// A product as one launch, or as two where the first would leave most of its last round idle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Schedule {
+    pub main: Plan,
+    /// Takes what lies past the cut, and gets at its operands as `main` does.
+    pub tail: Option<(Cut, Plan)>,
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.main)?;
+        match self.tail {
+            Some((Cut::Tokens(row), tail)) => write!(f, "; from row {row}, {tail}"),
+            Some((Cut::Features(column), tail)) => write!(f, "; from column {column}, {tail}"),
+            None => Ok(()),
+        }
     }
 }
 

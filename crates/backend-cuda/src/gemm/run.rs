@@ -2,20 +2,20 @@
 
 use sparsefuse_core::Result;
 
-use super::choice;
 use super::kernels::Family;
-use super::parameters::{HopperProblem, Problem, Strided};
-use super::plan::{Access, Plan};
+use super::parameters::{Problem, Strided};
+use super::plan::{Access, Plan, Schedule};
 use super::repack::Copies;
-use super::tensor_map::TensorMap;
 use super::work::Work;
+use super::{choice, hopper};
 use crate::call::Call;
 use crate::launch::Launch;
 
 /// Scratch starts with the word that says whether f32 operands split into parts.
 const FLAG_BYTES: usize = 256;
 
-pub(super) fn run(call: &mut Call<'_>, work: &Work, plan: &Plan) -> Result<()> {
+pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Result<()> {
+    let plan = &schedule.main;
     let [m, n, k] = work.extents();
     let in_parts = plan.kernel.family == Family::Parts;
     let mut copies = Copies::new(k, work.size(), in_parts);
@@ -56,20 +56,28 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, plan: &Plan) -> Result<()> {
             let Problem { arrivals, condition, .. } = problem;
             let problem =
                 Problem { partial_sums: start, arrivals, condition, run_if: 1, ..work.problem };
-            launch(call, work, &exact, problem, row_form)?;
+            launch(call, &Work { problem, ..*work }, &exact, row_form, false)?;
         }
     }
-    launch(call, work, plan, problem, row_form)
+    let prepared = Work { problem, ..*work };
+    let Some((cut, tail)) = &schedule.tail else {
+        return launch(call, &prepared, plan, row_form, false);
+    };
+    let [head, rest] = prepared.divided(*cut);
+    launch(call, &head, plan, row_form, false)?;
+    launch(call, &rest, tail, row_form, true)
 }
 
-/// `row_form` is the length of the operands' rows and the size of their elements.
+/// `row_form` is the length of the operands' rows and the size of their elements. An `independent`
+/// launch may run beside the one before it.
 fn launch(
     call: &mut Call<'_>,
     work: &Work,
     plan: &Plan,
-    mut problem: Problem,
     row_form: (usize, usize),
+    independent: bool,
 ) -> Result<()> {
+    let mut problem = work.problem;
     let (facts, family) = (call.device.facts(), plan.kernel.family);
     let multiprocessors = facts.multiprocessors as usize;
     let ([down, across], tiles) = (plan.grid(work), plan.tiles(work));
@@ -81,19 +89,25 @@ fn launch(
     problem.band = band(plan, across) as u32;
 
     let form = if plan.reads_sparse(work) { "sparse" } else { "dense" };
-    let symbol = format_args!("{}_{form}_{}", plan.kernel.name, work.dtype);
+    let (name, form) = plan
+        .kernel
+        .name
+        .strip_prefix("shifted_")
+        .map_or((plan.kernel.name, form), |name| (name, "shifted"));
+    let symbol = format_args!("{name}_{form}_{}", work.dtype);
     let kernel = call.kernel(family.module(work.dtype), symbol)?;
     let (blocks, threads, cluster) = match family {
-        Family::Persistent | Family::Parts | Family::Tf32 => {
+        Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
             (tiles.min(multiprocessors / plan.sharers) * plan.sharers, 384, plan.sharers)
         }
         Family::Cluster => (tiles * plan.splits, 256, plan.splits),
         Family::Mma | Family::Wide => (tiles * plan.splits, 256, 1),
         Family::Stream => (tiles, 256, 1),
     };
-    let (stages, shared_bytes) = plan.shared_memory(work, facts);
+    let shared = plan.shared_memory(work, facts);
+    problem.stages = shared.stages as u32;
     let launch = Launch {
-        shared_bytes: shared_bytes as u32,
+        shared_bytes: shared.bytes as u32,
         cluster: cluster as u32,
         dependent: true,
         ..Launch::new(blocks as u32, threads)
@@ -103,34 +117,9 @@ fn launch(
         return unsafe { call.launch(kernel, launch, &problem) };
     }
 
-    let ([m, n, _], (k, size)) = (work.extents(), row_form);
-    let map = |matrix: &Strided, access, rows, box_rows: usize, sharers: usize| match access {
-        Access::Across => {
-            TensorMap::new(&matrix.transposed(), [work.batches, k, rows], size, 64 / sharers)
-        }
-        _ => TensorMap::new(matrix, [work.batches, rows, k], size, box_rows / sharers),
-    };
-    let mut weight_maps = [TensorMap::default(); 2];
-    if !plan.reads_sparse(work) {
-        for (slot, weights) in weight_maps.iter_mut().zip(&problem.weights[..problem.sources()]) {
-            *slot = map(weights, plan.weights, n, 64, 1)?;
-        }
-    }
-    // Weights that the kernel before is still writing are not worth fetching early.
-    let early_steps = if plan.weights == Access::Repacked { 0 } else { stages };
-    let hopper = HopperProblem {
-        x_map: map(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers)?,
-        weight_maps,
-        problem,
-        stages: stages as u32,
-        steps: plan.steps(work) as u32,
-        sharers: plan.sharers as u32,
-        x_across: (plan.x == Access::Across).into(),
-        weights_across: (plan.weights == Access::Across).into(),
-        early_steps: early_steps as u32,
-    };
+    let parameters = hopper::parameters(work, plan, problem, row_form, shared, independent)?;
     // SAFETY: as above, and the maps have the operands' extents.
-    unsafe { call.launch(kernel, launch, &hopper) }
+    unsafe { call.launch(kernel, launch, &parameters) }
 }
 
 /// Feature tiles per band. The tiles in flight then cover about as many features as tokens, which

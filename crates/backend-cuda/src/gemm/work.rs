@@ -4,6 +4,7 @@ use sparsefuse_core::ops::{Addend, Gemm, GemmOutput, GemmWeights, Operand};
 use sparsefuse_core::{DType, Element, Error, Result};
 
 use super::parameters::{Epilogue, Problem, Strided};
+use super::tensor_map::TensorMap;
 use crate::Cuda;
 use crate::call::Call;
 
@@ -19,7 +20,14 @@ pub(crate) fn extent(name: &'static str, extent: usize) -> Result<u32> {
     Ok(extent as u32)
 }
 
-#[derive(Clone, Copy, Debug)]
+/// Where an output is divided in two: before a row, or before a column that starts a slab.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cut {
+    Tokens(usize),
+    Features(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Work {
     pub dtype: DType,
     pub sparse: bool,
@@ -84,29 +92,23 @@ impl Work {
         ];
 
         let (batches, m, n, k) = (gemm.batches, gemm.m, gemm.n, gemm.k);
-        let operands = [
-            (out, wide_out),
-            (c, wide_c),
-            (residual, wide_residual),
-            (bias, false),
-            (gating_bias, false),
-        ];
-        let vectors = n.is_multiple_of(4)
-            && operands.iter().all(|(matrix, wide)| {
-                matrix.address == 0
-                    || matrix.has_aligned_rows(4, if *wide { 4 } else { size_of::<T>() })
-            });
+        let contiguous =
+            [out, residual, bias].iter().all(|matrix| matrix.address == 0 || matrix.column == 1);
+        // The kernels read a scalar in the type of their sums.
+        let scalar = |value: f64| match T::DTYPE {
+            DType::F64 => value.to_bits(),
+            _ => (value as f32).to_bits().into(),
+        };
         let epilogue = Epilogue {
             out,
             c,
             residual,
             bias,
             gating_bias,
-            alpha: terms.alpha,
-            beta: terms.beta,
+            alpha: scalar(terms.alpha),
+            beta: scalar(terms.beta),
             activation: terms.activation as u32,
-            vectors: vectors.into(),
-            plain: (vectors && !wide_out && terms.c.is_none() && gemm.gating.is_none()).into(),
+            plain: (contiguous && !wide_out && terms.c.is_none() && gemm.gating.is_none()).into(),
             wide_out: wide_out.into(),
             wide_c: wide_c.into(),
             wide_residual: wide_residual.into(),
@@ -119,6 +121,68 @@ impl Work {
             batches: extent("a batch", batches)? as usize,
             problem: Problem { x, weights, epilogue, m, n, k, ..Problem::default() },
         })
+    }
+
+    /// The product with only what kernel choice may depend on: of each address, its place in a line.
+    pub fn anonymous(mut self) -> Self {
+        let Problem { x, weights: [first, second], epilogue: terms, .. } = &mut self.problem;
+        (terms.alpha, terms.beta, terms.activation) = (0, 0, 0);
+        let Epilogue { out, c, residual, bias, gating_bias, .. } = terms;
+        for matrix in [x, first, second, out, c, residual, bias, gating_bias] {
+            if matrix.address != 0 {
+                matrix.address = 128 + matrix.address % 128;
+            }
+        }
+        self
+    }
+
+    /// The products before and after `cut`.
+    pub fn divided(&self, cut: Cut) -> [Self; 2] {
+        let (mut head, mut tail, size) = (self.problem, self.problem, self.size());
+        let corner @ [row, column] = match cut {
+            Cut::Tokens(row) => [row, 0],
+            Cut::Features(column) => [0, column],
+        };
+        (tail.m, tail.n) = (head.m - row as u32, head.n - column as u32);
+        match cut {
+            Cut::Tokens(_) => head.m -= tail.m,
+            Cut::Features(_) => head.n -= tail.n,
+        }
+        tail.x = tail.x.skipping([row, 0], size);
+        tail.weights = tail.weights.map(|weights| match self.sparse {
+            true => weights.skipping([column / 64, 0], 1),
+            false => weights.skipping([column, 0], size),
+        });
+        let terms = &mut tail.epilogue;
+        for (matrix, wide) in [
+            (&mut terms.out, terms.wide_out),
+            (&mut terms.c, terms.wide_c),
+            (&mut terms.residual, terms.wide_residual),
+            (&mut terms.bias, 0),
+            (&mut terms.gating_bias, 0),
+        ] {
+            *matrix = matrix.skipping(corner, if wide != 0 { 4 } else { size });
+        }
+        [head, tail].map(|problem| Self { problem, ..*self })
+    }
+
+    /// C or the residual, if the call has either.
+    pub fn addend(&self) -> Option<&Strided> {
+        let Epilogue { c, residual, .. } = &self.problem.epilogue;
+        [c, residual].into_iter().find(|matrix| matrix.address != 0)
+    }
+
+    /// Whether Hopper's copy engine can move the output and the addend, as `hopper_boxes.cuh` has it.
+    pub fn suits_boxes(&self) -> bool {
+        let ([m, n, _], epilogue) = (self.extents(), &self.problem.epilogue);
+        let one_addend = epilogue.c.address == 0 || epilogue.residual.address == 0;
+        let suits = |matrix| TensorMap::suits(matrix, m, 2);
+        self.size() == 2
+            && epilogue.wide_out == 0
+            && one_addend
+            && n.is_multiple_of(8)
+            && suits(&epilogue.out)
+            && self.addend().is_none_or(suits)
     }
 
     /// `[M, N, K]`.

@@ -89,6 +89,16 @@ pub fn past_128_mib(products: &mut Products) {
     check_each(products, &[[66_000, 3, 520], [66_000, 520, 3], [3, 66_000, 520]]);
 }
 
+/// A few tiles more than whole rounds of a large GPU, which may then divide the output in two.
+pub fn ragged_rounds(products: &mut Products) {
+    for extents in [[4352, 1024, 4096], [512, 8704, 4096], [4300, 1001, 4099]] {
+        products.check(Case::new(extents).with_bias(Activation::Gelu).with_residual());
+        products.check(Case::new(extents).with_everything());
+        products.check(Case::new(extents).gated_with_biases(Activation::Silu).with_residual());
+        products.check(Case::new(extents).widened().finished_by(Finish::Update));
+    }
+}
+
 pub fn model_layers(products: &mut Products) {
     let layers =
         [[4096; 3], [1024, 14336, 4096], [16, 4096, 14336], [1, 14336, 4096], [4095, 4097, 4099]];

@@ -1,0 +1,218 @@
+// The forms in which Hopper's pipeline takes weights: how a slab reaches shared memory, and how a
+// warpgroup multiplies it by one step's tokens.
+#pragma once
+
+#include "gemm/problem.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/pairs.cuh"
+#include "ptx/wgmma.cuh"
+
+struct HopperProblem {
+    TensorMap x_map, weight_maps[2], out_map, addend_map;
+    Problem problem;
+    // Steps along K.
+    int steps;
+    // 2 if a cluster of two blocks shares its tokens, else 1.
+    int sharers;
+    // Whether memory runs across K, along tokens or features.
+    int x_across, weights_across;
+    // Chunks of output that each warpgroup has room for, and whether the copy engine moves them.
+    int buffers, boxed;
+    // Whether the kernel before this one is another part of the same product, and may run beside
+    // it.
+    int independent;
+    // Whether no other block reads the same weights.
+    int weights_once;
+
+    DEVICE void begin() const {
+        if (!independent) wait_for_earlier_kernels();
+    }
+    // A kernel ends only after those before it, since the next one waits for it alone.
+    DEVICE void end() const {
+        if (independent) wait_for_earlier_kernels();
+    }
+};
+
+struct ShiftedProblem : HopperProblem {
+    TensorMap row_class_maps[8];
+};
+
+// One step's operands, as offsets from the start of shared memory.
+struct Step {
+    uint32_t base;
+    int slab, x;
+    // Whether to add to the sums.
+    bool keep;
+    // What `Format::fetch` gave for the slab.
+    uint32_t fetched;
+};
+
+template <class T>
+struct Dense {
+    using Operand = T;
+    using Output = T;
+    using Parameters = HopperProblem;
+    static constexpr int SLAB_BYTES = SLAB * 128, STEP = 128 / sizeof(T);
+    static constexpr bool MAY_CROSS = sizeof(T) == 2;
+    // Whether a product in flight reads registers besides its sums.
+    static constexpr bool OWNS_REGISTERS = false;
+    // Whether the weights are complete before the kernel starts, however early that is.
+    static constexpr bool SETTLED = false;
+    // Steps after which the sums must leave the tensor cores, if any.
+    static constexpr int DRAIN = 0;
+    // A warp's rows of a slab start at `first_row` of the panel and lie `SPREAD` apart.
+    static constexpr int SPREAD = 1;
+
+    static DEVICE int first_row(int half, int warp) { return SLAB * half + 16 * warp; }
+    static DEVICE int x_column(int step) { return step * STEP; }
+
+    // Where a slab comes from. It is worked out once per tile: the loop over steps is a serial
+    // chain, and every instruction in it delays the loads.
+    struct Source {
+        const TensorMap* map;
+        int row, batch;
+    };
+
+    static DEVICE Source source(const HopperProblem& hopper, int batch, int panel, int half) {
+        const Problem& problem = hopper.problem;
+        const int index = problem.source_of(half);
+        return {&hopper.weight_maps[index], problem.slab_of(panel, half) * SLAB,
+                problem.weights[index].batch ? batch : 0};
+    }
+
+    static DEVICE void load(const HopperProblem& hopper, uint32_t to, Source from, int step,
+                            Mbarrier landed, uint64_t policy) {
+        const bool across = MAY_CROSS && hopper.weights_across;
+        tma::load(to, *from.map,
+                  {across ? from.row : step * STEP, across ? step * STEP : from.row, from.batch},
+                  landed, policy);
+    }
+
+    // Reads ahead from a slab in shared memory, for thread `thread` of the warpgroup.
+    static DEVICE uint32_t fetch(uint32_t, int) { return 0; }
+
+    template <bool WEIGHTS_ACROSS, bool X_ACROSS, int SUMS>
+    static DEVICE void issue(const HopperProblem&, f32 (&sums)[SUMS], int, Step step) {
+        // Descriptors count 16 bytes: a quarter step is 32 bytes along a row, or 16 rows.
+        constexpr int A_STRIDE = WEIGHTS_ACROSS ? 128 : 2, B_STRIDE = X_ACROSS ? 128 : 2;
+        const uint64_t a = wgmma::descriptor<128>(step.base, step.slab);
+        const uint64_t b = wgmma::descriptor<128>(step.base, step.x);
+        wgmma::fence();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            wgmma::Shape<2 * SUMS>::template multiply<T, wgmma::DENSE, WEIGHTS_ACROSS, X_ACROSS>(
+                sums, a + i * A_STRIDE, b + i * B_STRIDE, {}, step.keep || i > 0);
+        }
+    }
+};
+
+template <class T>
+struct Sparse : Dense<T> {
+    static constexpr int SLAB_BYTES = Packed24<T>::BLOCK_BYTES;
+    static constexpr bool MAY_CROSS = false, OWNS_REGISTERS = true, SETTLED = true;
+
+    using Source = const char*;
+
+    static DEVICE Source source(const HopperProblem& hopper, int, int panel, int half) {
+        return hopper.problem.packed_block<T>(panel, half, 0);
+    }
+
+    static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
+                            Mbarrier landed, uint64_t policy) {
+        tma::load(to, from + int64_t{step} * SLAB_BYTES, SLAB_BYTES, landed, policy);
+    }
+
+    static DEVICE uint32_t fetch(uint32_t slab, int thread) {
+        return load_shared(slab + Packed24<T>::VALUE_BYTES + 4 * thread);
+    }
+
+    template <bool, bool, int SUMS>
+    static DEVICE void issue(const HopperProblem& hopper, f32 (&sums)[SUMS], int, Step step) {
+        using Shape = wgmma::Shape<2 * SUMS>;
+        // A real instruction, so that the fetch does not land in a register that is still in use.
+        uint4 metadata = {};
+        asm volatile("prmt.b32 %0, %1, %1, %2;"
+                     : "=r"(metadata.x)
+                     : "r"(step.fetched), "r"(hopper.problem.splits > 0 ? 0x3210 : 0));
+        const uint64_t a = wgmma::descriptor<64>(step.base, step.slab);
+        const uint64_t b = wgmma::descriptor<128>(step.base, step.x);
+        wgmma::fence();
+        Shape::template multiply<T, wgmma::SPARSE, 0, false>(sums, a, b, metadata, step.keep);
+        Shape::template multiply<T, wgmma::SPARSE, 1, false>(sums, a + 2, b + 4, metadata, true);
+    }
+};
+
+// Dense rows that start at any element. Rows eight apart have the same alignment, so each of those
+// eight classes has a map, which starts up to seven elements early. A warp takes one class's 16
+// rows of the panel and shifts them into place on their way to registers.
+template <class T>
+struct Shifted : Dense<T> {
+    using Parameters = ShiftedProblem;
+    static constexpr int ROW_BYTES = 144, CLASS_BYTES = 16 * ROW_BYTES,
+                         SLAB_BYTES = 4 * CLASS_BYTES;
+    static constexpr bool MAY_CROSS = false, OWNS_REGISTERS = true;
+    static constexpr int SPREAD = 8;
+
+    static DEVICE int first_row(int half, int warp) { return 4 * half + warp; }
+
+    using Source = typename Dense<T>::Source;
+
+    static DEVICE Source source(const ShiftedProblem& hopper, int batch, int panel, int half) {
+        return {&hopper.row_class_maps[4 * half], panel * 16,
+                hopper.problem.weights[0].batch ? batch : 0};
+    }
+
+    static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
+                            Mbarrier landed, uint64_t policy) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            tma::load(to + i * CLASS_BYTES, from.map[i], {step * 64, from.row, from.batch}, landed,
+                      policy);
+    }
+
+    template <bool, bool, int SUMS>
+    static DEVICE void issue(const HopperProblem& hopper, f32 (&sums)[SUMS], int half, Step step) {
+        const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+        const Strided& weights = hopper.problem.weights[0];
+        const int early =
+            uint32_t(size_t(weights.address) + 2 * weights.row * first_row(half, warp)) % 16;
+        const uint32_t first = step.base + step.slab + warp * CLASS_BYTES + lane / 4 * ROW_BYTES +
+                               lane % 4 * 4 + early / 4 * 4;
+        const auto pair = [&](int row, int column) {
+            const uint32_t at = first + row * ROW_BYTES + 2 * column;
+            return __funnelshift_r(load_shared(at), load_shared(at + 4), early % 4 * 8);
+        };
+        uint4 a[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            a[i] = {pair(0, 16 * i), pair(8, 16 * i), pair(0, 16 * i + 8), pair(8, 16 * i + 8)};
+            asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w));
+        }
+        const uint64_t b = wgmma::descriptor<128>(step.base, step.x);
+        wgmma::fence();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            wgmma::Shape<2 * SUMS>::template multiply<T, wgmma::FROM_REGISTERS, 0, false>(
+                sums, 0, b + 2 * i, a[i], step.keep || i > 0);
+        }
+    }
+};
+
+// f32 as three bf16 parts, stored side by side for each 64 columns. Six steps multiply the pairs of
+// parts that matter, smallest first. Tensor cores truncate as they add, so the sum then leaves
+// them.
+struct Parts : Dense<bf16> {
+    using Output = f32;
+    static constexpr bool MAY_CROSS = false;
+    static constexpr int DRAIN = 6;
+
+    static DEVICE int column(uint32_t step, uint32_t parts) {
+        return (step / 6 * 3 + (parts >> step % 6 * 4 & 3)) * STEP;
+    }
+    static DEVICE int x_column(int step) { return column(step, 0x001102); }
+
+    static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
+                            Mbarrier landed, uint64_t policy) {
+        tma::load(to, *from.map, {column(step, 0x010120), from.row, from.batch}, landed, policy);
+    }
+};
