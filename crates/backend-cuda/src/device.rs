@@ -36,7 +36,6 @@ pub(crate) struct Facts {
     pub multiprocessors: u32,
     /// The most that one block may use.
     pub shared_bytes: u32,
-    pub l2_bytes: usize,
     /// The peak.
     pub memory_bytes_per_second: u64,
 }
@@ -78,7 +77,6 @@ impl Cuda {
             shared_bytes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )?,
-            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             // The clock is in kHz, with two transfers per cycle.
             memory_bytes_per_second: 2_000
                 * u64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?.max(1))

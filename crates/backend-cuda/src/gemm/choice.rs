@@ -161,14 +161,12 @@ mod tests {
         capability: (9, 0),
         multiprocessors: 132,
         shared_bytes: 227 << 10,
-        l2_bytes: 50 << 20,
         memory_bytes_per_second: 3_350_000_000_000,
     };
     const RTX_3060: Facts = Facts {
         capability: (8, 6),
         multiprocessors: 28,
         shared_bytes: 99 << 10,
-        l2_bytes: 3 << 20,
         memory_bytes_per_second: 360_000_000_000,
     };
 
@@ -245,7 +243,7 @@ mod tests {
     #[test]
     fn a_ragged_last_round_becomes_a_launch_of_its_own() {
         let cut = |extents| on_h100(DType::BF16, false, extents).tail.map(|(cut, _)| cut);
-        assert!(matches!(cut([4352, 1024, 4096]), Some(Cut::Tokens(_))));
+        assert!(matches!(cut([4300, 1001, 4099]), Some(Cut::Tokens(_))));
         assert!(matches!(cut([512, 8704, 4096]), Some(Cut::Features(_))));
         assert_eq!(cut([1024, 4096, 4096]), None);
     }

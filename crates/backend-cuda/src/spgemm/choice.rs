@@ -64,8 +64,12 @@ pub(super) fn runs(
 mod tests {
     use super::*;
 
-    const HOPPER: Facts =
-        Facts { capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10, l2_bytes: 0 };
+    const HOPPER: Facts = Facts {
+        capability: (9, 0),
+        multiprocessors: 132,
+        shared_bytes: 227 << 10,
+        memory_bytes_per_second: 1,
+    };
 
     fn plan(rows: &[(&str, u32)], width: u32) -> Vec<(&'static str, u32, u32)> {
         let of = |kernel| rows.iter().find(|row| row.0 == kernel).map_or(0, |row| row.1);
