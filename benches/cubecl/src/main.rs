@@ -1,8 +1,10 @@
 //! Times `x[M, K] · W[N, K]ᵀ` with CubeCL on Vulkan, under each strategy that its autotuner tries.
 //!
-//! Each argument is one product, as `f16:M:N:K` or `f32:M:N:K`.
+//! Each argument is one product, as `f16:M:N:K` or `f32:M:N:K`. A last `:INDEX` picks one strategy.
+//! They take seconds each to compile, so run several processes at once: they take turns to time.
 
 use std::error::Error;
+use std::fs::File;
 use std::time::Instant;
 
 use cubecl::device::WgpuDeviceKind;
@@ -55,7 +57,7 @@ fn random(len: usize, seed: u64) -> Vec<f32> {
     states.map(|state| (state >> 53) as f32 / 1024.0 - 1.0).collect()
 }
 
-fn compare(client: &Client, half: bool, [m, n, k]: [usize; 3]) -> Result<()> {
+fn compare(client: &Client, half: bool, [m, n, k]: [usize; 3], only: Option<usize>) -> Result<()> {
     let dtype = if half { f16::elem_type_native() } else { f32::elem_type_native() };
     let encode = |values: &[f32]| -> Vec<u8> {
         match half {
@@ -73,7 +75,9 @@ fn compare(client: &Client, half: bool, [m, n, k]: [usize; 3]) -> Result<()> {
     let expected: f32 = x_host[..k].iter().zip(&w_host).map(|(x, w)| x * w).sum();
     let globals = MatmulGlobalElems { lhs: dtype, rhs: dtype, out: dtype };
 
-    for strategy in strategies(m) {
+    for strategy in
+        strategies(m).into_iter().skip(only.unwrap_or(0)).take(only.map_or(usize::MAX, |_| 1))
+    {
         let strategy = strategy.into();
         let out = upload(&vec![0; m * n * dtype.size()], [m, n], [n, 1]);
         let time = |calls: usize| -> Result<f64> {
@@ -87,7 +91,12 @@ fn compare(client: &Client, half: bool, [m, n, k]: [usize; 3]) -> Result<()> {
             block_on(client.sync()).map_err(|error| format!("{error:?}"))?;
             Ok(start.elapsed().as_secs_f64() * 1e6 / calls as f64)
         };
-        let Ok(estimate) = time(1).and_then(|_| time(2)) else { continue };
+        if time(1).is_err() {
+            continue;
+        }
+        let turn = File::open(std::env::current_exe()?)?;
+        turn.lock()?;
+        let estimate = time(2)?;
         let calls = ((20e3 / estimate) as usize).clamp(2, 400);
         let mut samples = (0..SAMPLES).map(|_| time(calls)).collect::<Result<Vec<_>>>()?;
         samples.sort_by(f64::total_cmp);
@@ -105,10 +114,17 @@ fn compare(client: &Client, half: bool, [m, n, k]: [usize; 3]) -> Result<()> {
 fn main() -> Result<()> {
     let client = cubecl::Device::vulkan(WgpuDeviceKind::default())?.client();
     for product in std::env::args().skip(1) {
-        let [dtype @ ("f16" | "f32"), m, n, k] = product.split(':').collect::<Vec<_>>()[..] else {
+        let [dtype @ ("f16" | "f32"), m, n, k, ref only @ ..] =
+            product.split(':').collect::<Vec<_>>()[..]
+        else {
             return Err(format!("found {product}, expected f16:M:N:K or f32:M:N:K").into());
         };
-        compare(&client, dtype == "f16", [m.parse()?, n.parse()?, k.parse()?])?;
+        compare(
+            &client,
+            dtype == "f16",
+            [m.parse()?, n.parse()?, k.parse()?],
+            only.first().map(|index| index.parse()).transpose()?,
+        )?;
     }
     Ok(())
 }
