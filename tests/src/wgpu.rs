@@ -67,17 +67,20 @@ fn adopted(host: &Wgpu, report: &mut Report) -> Result<()> {
 
 /// wgpu refuses a dispatch that reads and writes one buffer, even in different places.
 fn one_arena(dev: &Wgpu, report: &mut Report) -> Result<()> {
-    let values = [1.0f32, 2.0, 3.0, 4.0, 1.0, 1.0, 1.0, 1.0, 0.5, 0.0];
-    let arena = dev.buffer_from(&values)?.into_inner();
-    let view = |shape: &[usize], start| dev.view::<f32>(&arena, Layout::packed(shape)?.at(start));
-    let mut same = arena.clone();
-    let out = dev.view_mut(&mut same, Layout::packed([1, 1])?.at(9))?;
-    dev.matmul(view(&[1, 4], 0)?, view(&[1, 4], 4)?.t()).bias(view(&[1], 8)?).run_into(out)?;
-    let found = dev.download::<f32>(&arena, 10)?;
-    report.expect(
-        found[..9] == values[..9] && found[9] == 10.5,
-        format_args!("{found:?} ends in 10.5"),
-    );
+    // Eight ones, a bias of a half, and room for the result.
+    let values = [&[1.0; 8][..], &[0.5, 0.0]].concat().into_iter().map(f16::from_f32);
+    let arena = dev.buffer_from(&values.collect::<Vec<_>>())?.into_inner();
+    let view = |shape: &[usize], start| dev.view::<f16>(&arena, Layout::packed(shape)?.at(start));
+    let (ones, bias, expected) = (view(&[1, 8], 0)?, view(&[1], 8)?, [f16::from_f32(8.5)]);
+    for kernel in dev.matmul_kernels() {
+        let product = dev.matmul(ones, ones.t()).bias(bias).kernel(kernel);
+        let mut same = arena.clone();
+        dev.write(&mut same, 9, &[f16::ZERO])?;
+        product.run_into(dev.view_mut(&mut same, Layout::packed([1, 1])?.at(9))?)?;
+        for found in [dev.read::<f16>(&arena, 9..10)?.to_vec(), product.run()?.to_vec()?] {
+            report.expect(found == expected, format_args!("{found:?} from {kernel} is 8.5"));
+        }
+    }
     Ok(())
 }
 

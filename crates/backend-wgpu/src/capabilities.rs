@@ -7,6 +7,9 @@ use wgpu::{CooperativeScalarType, DeviceType, Features};
 /// Bindings start at a multiple of this, which no adapter's alignment exceeds.
 pub(crate) const BINDING_ALIGNMENT: usize = 256;
 
+/// The size of the largest `Params`.
+pub(crate) const PARAMS_BYTES: usize = 176;
+
 /// WGSL reaches the bits of an f64 only through a u64.
 const F64_FEATURES: Features = Features::SHADER_F64.union(Features::SHADER_INT64);
 
@@ -14,11 +17,14 @@ const F64_FEATURES: Features = Features::SHADER_F64.union(Features::SHADER_INT64
 pub(crate) const USEFUL_FEATURES: Features = Features::SHADER_F16
     .union(F64_FEATURES)
     .union(Features::SUBGROUP)
+    .union(Features::IMMEDIATES)
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Capabilities {
     pub(crate) f64: bool,
+    /// Whether `Params` travel in the command buffer, which saves a copy and a load.
+    pub(crate) immediates: bool,
     /// The narrowest and the widest subgroup, if shaders may use them.
     pub(crate) subgroups: Option<[usize; 2]>,
     /// The side of the square f16 fragments that sum in f32.
@@ -69,13 +75,15 @@ impl Capabilities {
         };
         // The kernel loads fragments through vectors, which only SPIR-V allows.
         let cooperative = info.backend == wgpu::Backend::Vulkan
-            && features.contains(USEFUL_FEATURES - F64_FEATURES);
+            && features.contains(USEFUL_FEATURES - F64_FEATURES - Features::IMMEDIATES);
         let (cores, work_bits) = match info.device_type {
             DeviceType::DiscreteGpu => (128, 37),
             _ => (16, 34),
         };
         Ok(Self {
             f64: features.contains(F64_FEATURES),
+            immediates: features.contains(Features::IMMEDIATES)
+                && limits.max_immediate_size as usize >= PARAMS_BYTES,
             subgroups,
             fragment_side: [16, 8]
                 .into_iter()

@@ -6,7 +6,7 @@ use std::ops::Range;
 use sparsefuse_core::Result;
 use sparsefuse_shaders::{Constant, Shader};
 
-use crate::capabilities::BINDING_ALIGNMENT;
+use crate::capabilities::{BINDING_ALIGNMENT, PARAMS_BYTES};
 use crate::device::{Gpu, lock};
 
 /// Each dispatch has this much of one uniform buffer for its `Params`.
@@ -173,10 +173,11 @@ impl Commands {
             return Ok(());
         }
         let submitted = gpu.guard(|| {
-            if let Some(uniforms) = self.uniforms.as_ref().filter(|_| !self.params.is_empty()) {
+            let copies_params = !gpu.can.immediates && !self.params.is_empty();
+            if let Some(uniforms) = self.uniforms.as_ref().filter(|_| copies_params) {
                 gpu.queue.write_buffer(uniforms, 0, bytemuck::cast_slice(&self.params));
             }
-            gpu.queue.submit([encode(&gpu.device, &self.list)]);
+            gpu.queue.submit([encode(gpu, &self.list, &self.params)]);
         });
         self.list.clear();
         self.params.clear();
@@ -186,8 +187,9 @@ impl Commands {
     }
 }
 
-fn encode(device: &wgpu::Device, list: &[Command]) -> wgpu::CommandBuffer {
-    let mut encoder = device.create_command_encoder(&Default::default());
+fn encode(gpu: &Gpu, list: &[Command], params: &[u32]) -> wgpu::CommandBuffer {
+    let mut immediates = params.chunks(PARAMS_WORDS).filter(|_| gpu.can.immediates);
+    let mut encoder = gpu.device.create_command_encoder(&Default::default());
     let mut open_pass = None;
     for command in list {
         match command {
@@ -197,6 +199,9 @@ fn encode(device: &wgpu::Device, list: &[Command]) -> wgpu::CommandBuffer {
                 });
                 pass.set_pipeline(pipeline);
                 pass.set_bind_group(0, bindings, &[]);
+                if let Some(params) = immediates.next() {
+                    pass.set_immediates(0, &bytemuck::cast_slice(params)[..PARAMS_BYTES]);
+                }
                 pass.dispatch_workgroups(grid[0], grid[1], 1);
             }
             Command::Clear(buffer) => {

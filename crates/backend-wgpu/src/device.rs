@@ -4,13 +4,18 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use sparsefuse_core::{Device, Error, Plain, Result};
+use wgpu::wgt::PollType;
 
 use crate::buffer::{Pool, WgpuBuffer};
 use crate::capabilities::{Capabilities, USEFUL_FEATURES};
 use crate::commands::Commands;
 use crate::pipelines::Pipelines;
+
+/// A short wait polls, since waking a sleeping thread takes longer than a small product.
+const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// A wgpu device and its queue. Clones share them.
 #[derive(Clone)]
@@ -259,9 +264,15 @@ impl Gpu {
     pub(crate) fn wait(&self) -> Result<()> {
         lock(&self.commands).note_idle();
         // `wgpu::Device::poll` panics if the device is lost while it waits.
-        let polled =
-            self.device.as_core().map(|core| core.poll(wgpu::wgt::PollType::wait_indefinitely()));
-        polled.transpose().map_err(|error| self.fault(error))?;
+        let Some(core) = self.device.as_core() else { return self.check_alive() };
+        let poll = |how| core.poll(how).map_err(|error| self.fault(error));
+        let start = Instant::now();
+        while self.can.hardware && start.elapsed() < LONGEST_SPIN {
+            if poll(PollType::Poll)?.is_queue_empty() {
+                return self.check_alive();
+            }
+        }
+        poll(PollType::wait_indefinitely())?;
         self.check_alive()
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use sparsefuse_core::Result;
 use sparsefuse_shaders::{Constant, Shader};
 
+use crate::capabilities::PARAMS_BYTES;
 use crate::commands::Dispatch;
 use crate::device::{Gpu, lock};
 
@@ -25,15 +26,17 @@ impl Pipelines {
         if let Some(known) = lock(&self.0).get(&key) {
             return Ok(known.clone());
         }
-        let built = gpu.guard(|| build(&gpu.device, dispatch))?;
+        let built = gpu.guard(|| build(gpu, dispatch))?;
         lock(&self.0).insert(key, built.clone());
         Ok(built)
     }
 }
 
-fn build(device: &wgpu::Device, dispatch: &Dispatch<'_>) -> Pipeline {
+fn build(gpu: &Gpu, dispatch: &Dispatch<'_>) -> Pipeline {
+    let (device, immediates) = (&gpu.device, gpu.can.immediates);
+    let constants = [&dispatch.constants[..], &[("IMMEDIATES", immediates.into())]].concat();
     let label = Some(dispatch.shader.path());
-    let source = wgpu::ShaderSource::Wgsl(dispatch.shader.source(&dispatch.constants).into());
+    let source = wgpu::ShaderSource::Wgsl(dispatch.shader.source(&constants).into());
     let mut checks = wgpu::ShaderRuntimeChecks::unchecked();
     checks.bounds_checks = !matches!(
         dispatch.shader,
@@ -61,7 +64,7 @@ fn build(device: &wgpu::Device, dispatch: &Dispatch<'_>) -> Pipeline {
     let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
         label,
         bind_group_layouts: &[Some(&layout)],
-        immediate_size: 0,
+        immediate_size: if immediates { PARAMS_BYTES as u32 } else { 0 },
     });
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,

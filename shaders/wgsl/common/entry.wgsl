@@ -1,7 +1,11 @@
 // The entry point of every shader: THREADS threads call `run(group)` for each group below
 // `p.groups`. The host folds long grids into two dimensions.
 
+#if IMMEDIATES
+var<immediate> p: Params;
+#else
 @group(0) @binding(0) var<uniform> p: Params;
+#end
 
 var<private> thread: u32;
 #if SUBGROUPS

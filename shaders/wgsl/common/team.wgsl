@@ -5,7 +5,8 @@ struct Prefix {
     total: u32,
 }
 
-var<workgroup> team_sums: array<u32, THREADS>;
+// No subgroup has fewer than four threads.
+var<workgroup> team_sums: array<u32, THREADS / (1u + 3u * SUBGROUPS)>;
 
 fn team_prefix(value: u32) -> Prefix {
 #if SUBGROUPS

@@ -45,13 +45,8 @@ fn multiplies() -> bool {
 fn put(buffer: u32, row: u32, chunk: u32, bits: vec4<u32>) {
     let start = (buffer * TILE_ROWS + row) * PITCH;
     let place = chunk % UNIT_CHUNKS * TILE_UNITS + chunk / UNIT_CHUNKS;
-#if HALVES
-    tile[start + place] = bitcast<vec4<f16>>(bits.xy);
-    tile[start + TILE_CHUNKS + place] = bitcast<vec4<f16>>(bits.zw);
-#else
     tile[start + 2u * place] = bitcast<vec4<f16>>(bits.xy);
     tile[start + 2u * place + 1u] = bitcast<vec4<f16>>(bits.zw);
-#end
 }
 
 fn accumulate(buffer: u32) {
@@ -107,8 +102,7 @@ fn place_of(job: Job, fragment: u32, quad: u32) -> vec2<u32> {
     let owner = quad / FRAGMENT_QUADS;
     let row = (fragment / FRAGMENTS_N * WARPS_M + owner / WARPS_N) * SIDE + quad / SIDE_QUADS % SIDE;
     let column = (fragment % FRAGMENTS_N * WARPS_N + owner % WARPS_N) * SIDE + quad % SIDE_QUADS * 4u;
-    let spare = quad >= LANDED_QUADS || fragment >= FRAGMENTS_M * FRAGMENTS_N;
-    return vec2(select(job.row + row, p.m, spare), job.column + column);
+    return vec2(select(job.row + row, p.m, quad >= LANDED_QUADS), job.column + column);
 }
 
 fn fragment_terms(job: Job, fragment: u32) -> array<Terms, THREAD_QUADS> {
@@ -120,25 +114,32 @@ fn fragment_terms(job: Job, fragment: u32) -> array<Terms, THREAD_QUADS> {
     return terms;
 }
 
+fn finish_fragment(job: Job, fragment: u32, terms: array<Terms, THREAD_QUADS>) {
+    var sums = array<Sums, THREAD_QUADS>();
+#for s in SIDES
+    land(fragment, $s);
+#for q in THREAD_QUADS
+#for k in WARPS_K
+    sums[$q][$s] += landed[$k * LANDED_QUADS + ($q * THREADS + thread) % LANDED_QUADS];
+#end
+#end
+#end
+#for q in THREAD_QUADS
+    let at_$q = place_of(job, fragment, $q * THREADS + thread);
+    finish(job.part, job.batch, at_$q.x, at_$q.y, sums[$q], terms[$q]);
+#end
+}
+
 fn run(group: u32) {
     let job = job_of(group);
     multiply(job);
-    var next_terms = fragment_terms(job, 0u);
-    for (var fragment = 0u; fragment < FRAGMENTS_M * FRAGMENTS_N; fragment++) {
-        let terms = next_terms;
-        next_terms = fragment_terms(job, fragment + 1u);
-        var sums = array<Sums, THREAD_QUADS>();
-#for s in SIDES
-        land(fragment, $s);
-#for q in THREAD_QUADS
-#for k in WARPS_K
-        sums[$q][$s] += landed[$k * LANDED_QUADS + ($q * THREADS + thread) % LANDED_QUADS];
+    // The terms of BATCH fragments load together, so that they share one wait for memory.
+    for (var first = 0u; first < FRAGMENTS_M * FRAGMENTS_N; first += BATCH) {
+#for b in BATCH
+        let terms_$b = fragment_terms(job, first + $b);
 #end
-#end
-#end
-#for q in THREAD_QUADS
-        let at_$q = place_of(job, fragment, $q * THREADS + thread);
-        finish(job.part, job.batch, at_$q.x, at_$q.y, sums[$q], terms[$q]);
+#for b in BATCH
+        finish_fragment(job, first + $b, terms_$b);
 #end
     }
 }

@@ -5,7 +5,13 @@
 #include gemm/params
 #include gemm/epilogue
 
+// A compiler moves loads of read-only memory down to their use, past any barrier, which undoes a
+// prefetch. PINNED declares the operands writable to stop that.
+#if PINNED
+@group(0) @binding(1) var<storage, read_write> a: array<vec4<u32>>;
+#else
 @group(0) @binding(1) var<storage, read> a: array<vec4<u32>>;
+#end
 
 struct Job {
     batch: u32,
@@ -67,10 +73,14 @@ fn dense_chunks(unit: Unit, chunk: u32) -> array<Unit, 1> {
 #end
 
 #for s in SIDES
+#if PINNED
+@group(0) @binding(2 + $s) var<storage, read_write> weights_$s: array<vec4<u32>>;
+#else
 @group(0) @binding(2 + $s) var<storage, read> weights_$s: array<vec4<u32>>;
+#end
 
 fn read_weights_$s(job: Job, row: u32, chunk: u32) -> Unit {
-    let start = index_of(p.weights[$s], job.batch, min(job.column + row, p.n - 1u), 0u);
+    let start = index_of(p.weights_$s, job.batch, min(job.column + row, p.n - 1u), 0u);
     let unit = min(chunk, job.end - 1u) / UNIT_CHUNKS;
 #if SPARSE
     let place = mask_place(unit / WORD_UNITS);

@@ -22,7 +22,8 @@ struct Params {
     beta: vec2<u32>,
     // In chunks.
     a: vec4<u32>,
-    weights: array<vec4<u32>, 2>,
+    weights_0: vec4<u32>,
+    weights_1: vec4<u32>,
     // In elements, or with QUADS in fours. The gated form has its second bias in place of C.
     c: vec4<u32>,
     bias: vec4<u32>,

@@ -1,6 +1,6 @@
 // The main loop of the kernels that stage tiles in workgroup memory. A step is TILE_CHUNKS of K.
-// Loads run AHEAD steps before their use, and wait in registers. With two BUFFERS a step needs one
-// barrier. 2:4 weights are expanded on their way into the tile.
+// Loads wait in registers for AHEAD steps, or with none only for the current step's arithmetic. With
+// two BUFFERS a step needs one barrier. 2:4 weights are expanded on their way into the tile.
 //
 // The kernel defines `put(buffer, row, chunk, bits)` and `accumulate(buffer)`. The tile's rows are
 // those of A, and then each side's weights.
@@ -56,10 +56,9 @@ fn stash(fetched: Fetched, chunk: u32, buffer: u32) {
 #end
 }
 
-// Zeros the part of a last step that lies past the job's end.
+// Zeros what lies past the job's end. Without RAGGED, K is a whole number of the loop's turns.
 fn trim(job: Job, chunk: u32, buffer: u32) {
-#if EVEN
-#else
+#if RAGGED
     if chunk + TILE_CHUNKS > job.end {
         workgroupBarrier();
         for (var index = thread; index < TILE_ROWS * TILE_CHUNKS; index += THREADS) {
@@ -71,58 +70,21 @@ fn trim(job: Job, chunk: u32, buffer: u32) {
 #end
 }
 
+// Multiplies the tile in `buffer`, and returns the buffer that is then free.
+fn consume(buffer: u32) -> u32 {
+    accumulate(buffer);
+    if BUFFERS == 1u {
+        workgroupBarrier();
+    }
+    return (buffer + 1u) % BUFFERS;
+}
+
 fn multiply(job: Job) {
     if job.start >= job.end {
         return;
     }
     var buffer = 0u;
-#if INLOOP
-    stash(fetch(job, job.start), job.start, 0u);
-    for (var chunk = job.start; chunk < job.end; chunk += TILE_CHUNKS) {
-        trim(job, chunk, buffer);
-        workgroupBarrier();
-        let fetched = fetch(job, chunk + TILE_CHUNKS);
-        accumulate(buffer);
-        if BUFFERS == 1u {
-            workgroupBarrier();
-        }
-        buffer = (buffer + 1u) % BUFFERS;
-        stash(fetched, chunk + TILE_CHUNKS, buffer);
-    }
-#elif EARLY
-    var fetched = fetch(job, job.start);
-    var next = fetched;
-    for (var chunk = job.start; chunk < job.end; chunk += TILE_CHUNKS) {
-        if EARLY == 1u || chunk + TILE_CHUNKS < job.end {
-            next = fetch(job, chunk + TILE_CHUNKS);
-        }
-        stash(fetched, chunk, buffer);
-        trim(job, chunk, buffer);
-        workgroupBarrier();
-        accumulate(buffer);
-        if BUFFERS == 1u {
-            workgroupBarrier();
-        }
-        buffer = (buffer + 1u) % BUFFERS;
-        fetched = next;
-    }
-#elif BURST
-    for (var chunk = job.start; chunk < job.end; chunk += AHEAD * TILE_CHUNKS) {
-#for d in AHEAD
-        let fetched_$d = fetch(job, chunk + $d * TILE_CHUNKS);
-#end
-#for d in AHEAD
-        stash(fetched_$d, chunk + $d * TILE_CHUNKS, buffer);
-        trim(job, chunk + $d * TILE_CHUNKS, buffer);
-        workgroupBarrier();
-        accumulate(buffer);
-        if BUFFERS == 1u {
-            workgroupBarrier();
-        }
-        buffer = (buffer + 1u) % BUFFERS;
-#end
-    }
-#else
+#if AHEAD
 #for d in AHEAD
     var fetched_$d = fetch(job, job.start + $d * TILE_CHUNKS);
 #end
@@ -132,12 +94,17 @@ fn multiply(job: Job) {
         trim(job, chunk + $d * TILE_CHUNKS, buffer);
         workgroupBarrier();
         fetched_$d = fetch(job, chunk + (AHEAD + $d) * TILE_CHUNKS);
-        accumulate(buffer);
-        if BUFFERS == 1u {
-            workgroupBarrier();
-        }
-        buffer = (buffer + 1u) % BUFFERS;
+        buffer = consume(buffer);
 #end
+    }
+#else
+    stash(fetch(job, job.start), job.start, buffer);
+    for (var chunk = job.start; chunk < job.end; chunk += TILE_CHUNKS) {
+        trim(job, chunk, buffer);
+        workgroupBarrier();
+        let fetched = fetch(job, chunk + TILE_CHUNKS);
+        buffer = consume(buffer);
+        stash(fetched, chunk + TILE_CHUNKS, buffer);
     }
 #end
 }

@@ -1,18 +1,17 @@
-// Few tokens, where reading the weights is all the cost. A workgroup takes COLUMN_QUADS fours of
-// weight rows and TILE_M tokens. Its threads lie along K, load one unit of each row straight
+// Few tokens, where reading the weights is all the cost. A workgroup takes four rows of
+// weights and TILE_M tokens. Its threads lie along K, load one unit of each row straight
 // into registers, and add their sums together at the end.
 
 #include gemm/operands
 
-const RESULTS = TILE_M * COLUMN_QUADS;
 const STRIDE = THREADS * UNIT_CHUNKS;
 
-var<private> sums: array<Sums, RESULTS>;
+var<private> sums: array<Sums, TILE_M>;
 
 alias Tokens = array<array<Real, CHUNK>, UNIT_CHUNKS>;
 
 #if PICKS
-// Each kept weight picks its token, which is less work than expanding the weights.
+// Each kept weight picks its element of a token. For few, that is less work than expanding weights.
 fn add_dot(sum: Real, tokens: Tokens, unit: Unit, chunk: u32) -> Real {
     let kept = widen_chunk(unit.kept);
     let masks = unit_masks(unit.masks, chunk / 2u);
@@ -43,15 +42,13 @@ fn add_dot(sum: Real, tokens: Tokens, unit: Unit, chunk: u32) -> Real {
 }
 #end
 
-alias Units = array<array<array<Unit, 4>, COLUMN_QUADS>, SIDES>;
+alias Units = array<array<Unit, 4>, SIDES>;
 
 fn fetch(job: Job, chunk: u32) -> Units {
     var units: Units;
 #for s in SIDES
-#for j in COLUMN_QUADS
 #for r in 0 1 2 3
-    units[$s][$j][$r] = read_weights_$s(job, 4 * $j + $r, chunk);
-#end
+    units[$s][$r] = read_weights_$s(job, $r, chunk);
 #end
 #end
     return units;
@@ -65,33 +62,29 @@ fn accumulate(job: Job, chunk: u32, units: Units) {
 #end
 #end
 #for s in SIDES
-#for j in COLUMN_QUADS
 #for r in 0 1 2 3
 #for i in TILE_M
-    sums[$i * COLUMN_QUADS + $j][$s][$r] = add_dot(sums[$i * COLUMN_QUADS + $j][$s][$r], tokens_$i, units[$s][$j][$r], chunk);
-#end
+    sums[$i][$s][$r] = add_dot(sums[$i][$s][$r], tokens_$i, units[$s][$r], chunk);
 #end
 #end
 #end
 }
 
-// Each of these leaves the total for result `thread` in the threads below RESULTS.
+// Each of these leaves the total for token `thread` in the threads below TILE_M.
 #if SUBGROUPS
-var<workgroup> subtotals: array<array<Sums, RESULTS>, MOST_SUBGROUPS>;
+var<workgroup> subtotals: array<array<Sums, TILE_M>, MOST_SUBGROUPS>;
 
 fn gather() -> Sums {
 #for i in TILE_M
-#for j in COLUMN_QUADS
 #for s in SIDES
-    subtotals[subgroup][$i * COLUMN_QUADS + $j][$s] = subgroupAdd(sums[$i * COLUMN_QUADS + $j][$s]);
-#end
+    subtotals[subgroup][$i][$s] = subgroupAdd(sums[$i][$s]);
 #end
 #end
     workgroupBarrier();
     var total = Sums();
     for (var other = 0u; other < subgroups; other++) {
 #for s in SIDES
-        total[$s] += subtotals[other][thread % RESULTS][$s];
+        total[$s] += subtotals[other][thread % TILE_M][$s];
 #end
     }
     return total;
@@ -117,7 +110,7 @@ fn team_sum(mine: Sums) -> Sums {
 fn gather() -> Sums {
     var all_sums = sums;
     var total = Sums();
-    for (var result = 0u; result < RESULTS; result++) {
+    for (var result = 0u; result < TILE_M; result++) {
         let sum = team_sum(all_sums[result]);
         if thread == result {
             total = sum;
@@ -129,25 +122,13 @@ fn gather() -> Sums {
 
 fn run(group: u32) {
     let job = job_of(group);
-    var chunk = job.start + thread * UNIT_CHUNKS;
-#if PIPELINED
-    if chunk < job.end {
-        var units = fetch(job, chunk);
-        for (; chunk < job.end; chunk += STRIDE) {
-            let next = fetch(job, chunk + STRIDE);
-            accumulate(job, chunk, units);
-            units = next;
-        }
-    }
-#else
-    for (; chunk < job.end; chunk += STRIDE) {
+    for (var chunk = job.start + thread * UNIT_CHUNKS; chunk < job.end; chunk += STRIDE) {
         accumulate(job, chunk, fetch(job, chunk));
     }
-#end
     let total = gather();
-    if thread < RESULTS {
-        let row = job.row + thread / COLUMN_QUADS;
-        let column = job.column + thread % COLUMN_QUADS * 4u;
+    if thread < TILE_M {
+        let row = job.row + thread;
+        let column = job.column;
         finish(job.part, job.batch, row, column, total, read_terms(job.batch, row, column));
     }
 }

@@ -11,7 +11,10 @@ struct Params {
     // The entries of earlier panels.
     base: u32,
     first_row: u32,
-    bin_starts: array<vec4<u32>, BINS / 4u>,
+    // Where each of the BINS starts in the list.
+    starts_0: vec4<u32>,
+    starts_1: vec4<u32>,
+    starts_2: vec4<u32>,
 }
 
 @group(0) @binding(3) var<storage, read_write> tasks: array<Task>;
@@ -27,7 +30,8 @@ fn run(group: u32) {
     if index < p.rows {
         row = rows[index];
     }
-    let first = p.bin_starts[row.bin / 4u][row.bin % 4u] + enrol(row);
+    let starts = array(p.starts_0, p.starts_1, p.starts_2);
+    let first = starts[row.bin / 4u][row.bin % 4u] + enrol(row);
     var task = Task(row.a_start, row.a_end, row.low, row.high, index, index);
 #if PLACING
     if index <= p.rows {

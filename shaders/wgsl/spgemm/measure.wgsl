@@ -54,7 +54,8 @@ fn choose_bin(entries: u32, work: u32, span: u32) -> u32 {
     if work == 0u {
         return NO_BIN;
     }
-    if open && entries <= MERGE_WAYS && work <= MERGE_PRODUCTS {
+    // Threads that merge far-flung rows of B evict each other's from the cache.
+    if open && entries <= MERGE_WAYS && work <= select(MERGE_PRODUCTS, MERGE_PRODUCTS / 2u, span > 1u << 17u) {
         return MERGE_BIN;
     }
     let bound = min(work, span);

@@ -1,4 +1,6 @@
 // Short rows: one thread merges up to MERGE_WAYS sorted rows of B, with their heads in registers.
+// To write, each thread stages STAGED entries at a time, and neighbouring threads then store
+// neighbouring entries.
 
 #include spgemm/accumulator
 
@@ -9,6 +11,8 @@ struct Way {
     scale: Real,
 }
 
+var<private> ways: array<Way, MERGE_WAYS>;
+
 fn head(way: Way) -> u32 {
     var column = NO_COLUMN;
     if way.at < way.end {
@@ -17,71 +21,107 @@ fn head(way: Way) -> u32 {
     return column;
 }
 
-fn run(group: u32) {
-    if group * THREADS + thread >= p.tasks {
-        return;
-    }
-    let task = tasks[p.first_task + group * THREADS + thread];
-    if is_skipped(task) {
-        return;
-    }
+fn open(task: Task) {
 #for w in MERGE_WAYS
-    var way_$w = Way();
     if task.a_start + $w < task.a_end {
         let inner = a_columns[task.a_start + $w];
-        way_$w = Way(b_offsets[inner].x, b_offsets[inner + 1u].x, 0u, a_value(task.a_start + $w));
+        ways[$w] = Way(b_offsets[inner].x, b_offsets[inner + 1u].x, 0u, a_value(task.a_start + $w));
     }
 #end
 #for w in MERGE_WAYS
-    way_$w.column = head(way_$w);
+    ways[$w].column = head(ways[$w]);
 #end
-    var count = 0u;
-    var sum = Real();
-    loop {
-        var column = NO_COLUMN;
+}
+
+fn least_column() -> u32 {
+    var column = NO_COLUMN;
 #for w in MERGE_WAYS
-        column = min(column, way_$w.column);
+    column = min(column, ways[$w].column);
 #end
-        if column == NO_COLUMN {
+    return column;
+}
+
+// Sums the products in `column` and moves past them. All the loads start before any is used.
+fn take(column: u32) -> Real {
+#for w in MERGE_WAYS
+    let hit_$w = ways[$w].column == column;
+    var value_$w = Real();
+    if hit_$w {
+        value_$w = b_value(ways[$w].at);
+        ways[$w].at++;
+        ways[$w].column = head(ways[$w]);
+    }
+#end
+    var sum = Real();
+#for w in MERGE_WAYS
+    sum = select(sum, fma(ways[$w].scale, value_$w, sum), hit_$w);
+#end
+    return sum;
+}
+
+fn task_of(group: u32) -> Task {
+    var task = tasks[p.first_task + min(group * THREADS + thread, p.tasks - 1u)];
+    if group * THREADS + thread >= p.tasks || is_skipped(task) {
+        task.a_end = task.a_start;
+    }
+    return task;
+}
+
+#if STAGED
+// The padding keeps the threads' entries in different banks.
+var<workgroup> staged_columns: array<array<u32, STAGED + 1u>, THREADS>;
+var<workgroup> staged_sums: array<array<Real, STAGED + 1u>, THREADS>;
+// Each thread's first place and count.
+var<workgroup> staged_places: array<vec2<u32>, THREADS>;
+var<workgroup> unfinished: atomic<u32>;
+
+fn run(group: u32) {
+    var task = task_of(group);
+    open(task);
+    atomicStore(&unfinished, 0u);
+    var column = least_column();
+    for (var pass_number = 1u;; pass_number++) {
+        workgroupBarrier();
+        var count = 0u;
+        while column != NO_COLUMN && count < STAGED {
+            let sum = take(column);
+            staged_columns[thread][count] = column;
+            staged_sums[thread][count] = sum;
+            count += u32(is_kept(task, column, sum));
+            column = least_column();
+        }
+        staged_places[thread] = vec2(task.place, count);
+        task.place += count;
+        if column != NO_COLUMN {
+            atomicStore(&unfinished, pass_number);
+        }
+        workgroupBarrier();
+        for (var owner = thread / STAGED; owner < THREADS; owner += THREADS / STAGED) {
+            let slot = thread % STAGED;
+            if slot < staged_places[owner].y {
+                emit(staged_places[owner].x + slot, staged_columns[owner][slot], staged_sums[owner][slot]);
+            }
+        }
+        if atomicLoad(&unfinished) != pass_number {
             break;
         }
-#if M2
-        var at = 0u;
-        var entry = 0u;
-#for w in 7 6 5 4 3 2 1 0
-        if way_$w.column == column { at = way_$w.at; entry = $w; }
-#end
-        sum = fma(a_value(task.a_start + entry), b_value(at), sum);
-        let following = b_columns[at + 1u];
-        var again = false;
-#for w in MERGE_WAYS
-        if entry == $w { way_$w.at++; way_$w.column = select(NO_COLUMN, following, way_$w.at < way_$w.end); }
-        again |= way_$w.column == column;
-#end
-        if !again {
-            if is_kept(task, column, sum) { emit(task.place + count, column, sum); count++; }
-            sum = Real();
-        }
+    }
+}
 #else
-        // All the loads start before any is used.
-#for w in MERGE_WAYS
-        let hit_$w = way_$w.column == column;
-        var value_$w = Real();
-        if hit_$w {
-            value_$w = b_value(way_$w.at);
-            way_$w.at++;
-            way_$w.column = head(way_$w);
-        }
-#end
-        sum = Real();
-#for w in MERGE_WAYS
-        sum = select(sum, fma(way_$w.scale, value_$w, sum), hit_$w);
-#end
+fn run(group: u32) {
+    let task = task_of(group);
+    if task.a_start == task.a_end {
+        return;
+    }
+    open(task);
+    var count = 0u;
+    for (var column = least_column(); column != NO_COLUMN; column = least_column()) {
+        let sum = take(column);
         if is_kept(task, column, sum) {
             emit(task.place + count, column, sum);
             count++;
         }
-#end
     }
     report(task, count);
 }
+#end

@@ -101,13 +101,7 @@ fn walk(task: Task) {
 #end
             }
 #end
-#if NOTURNS
 #if SUMS
-#for u in UNROLL
-            if entry_$u < THREADS { sums[slot_$u] = fma(scale_$u, value_$u, sums[slot_$u]); }
-#end
-#end
-#elif SUMS
 #for u in UNROLL
             if start + $u * THREADS < products {
                 let end = min(start + ($u + 1) * THREADS, products);

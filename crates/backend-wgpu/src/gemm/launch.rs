@@ -158,7 +158,7 @@ impl Product<'_> {
             };
             found.map(|found| if found == 0 { 0 } else { axis })
         };
-        let term = |term: Strided<'_>| match term.buffer == self.out.buffer {
+        let term = |term: Strided<'_>| match self.is_written(term.buffer) {
             true => excess(term.distinct([batches, m, n.next_multiple_of(8)]), limit / term.size),
             false => term.overflow(step, limit),
         };
@@ -177,7 +177,13 @@ impl Product<'_> {
         [batches, m.div_ceil(tile_m), n.div_ceil(tile_n)]
     }
 
-    /// A factor in chunks, if it is aligned. A dispatch cannot both read and write one buffer.
+    /// A dispatch cannot bind one buffer both to read and to write.
+    fn is_written(&self, buffer: &wgpu::Buffer) -> bool {
+        let is_factor = || self.factors().any(|(factor, _)| factor.buffer == buffer);
+        buffer == self.out.buffer || (self.plan.tiling.pinned && is_factor())
+    }
+
+    /// A factor in chunks, if it is aligned and apart from the output.
     fn in_place<'a>(&self, factor: Strided<'a>) -> Option<Strided<'a>> {
         factor
             .widened(CHUNK_BYTES, self.plan.problem.k)
@@ -213,7 +219,7 @@ impl Product<'_> {
         let mut terms = [None, None, None];
         for (readable, term) in terms.iter_mut().zip(self.terms) {
             *readable = match term.operand().map(|term| term.from(start)) {
-                Some(term) if term.buffer == self.out.buffer => {
+                Some(term) if self.is_written(term.buffer) => {
                     Some(Readable::Copied(gpu.repack(term, extent)?))
                 }
                 term => term.map(Readable::InPlace),
@@ -266,11 +272,15 @@ impl Product<'_> {
             };
             readable.push((factor, [rows[0], rows[1], self.chunks(axis, window.len())]));
         }
-        let mut kernel: Dispatch<'_> = kernel;
+        let pinned = self.plan.tiling.pinned && !window.is_empty();
+        let mut kernel: Dispatch<'_> = kernel.with("PINNED", pinned);
         for index in 0..=self.plan.problem.sides() {
             let bound = readable.get(index).map(|(factor, extent)| factor.get().bind(*extent));
             params.factors[index] = bound.map_or([0; 4], |(_, at)| at);
-            kernel = kernel.read(1 + index as u32, bound.map(|(window, _)| window));
+            kernel = match bound {
+                Some((window, _)) if pinned => kernel.write(1 + index as u32, window),
+                _ => kernel.read(1 + index as u32, bound.map(|(window, _)| window)),
+            };
         }
         kernel.constants.extend(self.plan.constants());
         params.chunks = self.chunks(1, window.len()) as u32;

@@ -4,7 +4,6 @@ use sparsefuse_core::DType;
 use sparsefuse_shaders::{Constant, Shader};
 
 use crate::capabilities::{Capabilities, sum_size};
-use crate::commands::ITEM_THREADS;
 
 pub(super) const BINS: usize = 12;
 pub(super) const ESC_BIN: usize = 1;
@@ -46,11 +45,13 @@ pub(super) struct Accumulator {
 pub(super) struct Bins {
     wide_window: usize,
     tables: usize,
+    most_threads: usize,
     hardware: bool,
 }
 
-fn table_threads(slots: usize) -> usize {
-    (slots / /*K:ht*/8).clamp(32, 256)
+/// A table with sums fills much of a core's memory, so it gets more threads to keep the core busy.
+fn table_threads(slots: usize, counting: bool, most: usize) -> usize {
+    (slots / if counting { 8 } else { 4 }).clamp(32, most)
 }
 
 impl Bins {
@@ -60,14 +61,18 @@ impl Bins {
         let fits = |slots: usize, slot_bytes: usize, threads: usize| {
             slots * slot_bytes + threads * (sum + 16) + 64 <= can.workgroup_bytes
         };
-        let window_fits = |slots: &usize| fits(*slots, sum, 256);
+        let roomy = can.workgroup_threads >= 512 && can.workgroup_bytes >= 48 << 10;
+        let most_threads = if roomy { 512 } else { 256 };
+        let window_fits = |slots: &usize| fits(*slots, sum, most_threads);
         let tables = (0..MOST_TABLES).map(|table| SMALLEST_TABLE << table);
         Self {
-            wide_window: [/*K:ww*/ 4096, 2048]
-                .into_iter()
-                .find(window_fits)
-                .unwrap_or(NARROW_WINDOW),
-            tables: tables.take_while(|&slots| fits(slots, sum + 7, table_threads(slots))).count(),
+            wide_window: [4096, 2048].into_iter().find(window_fits).unwrap_or(NARROW_WINDOW),
+            tables: tables
+                .take_while(|&slots| {
+                    fits(slots, sum + 7, table_threads(slots, false, most_threads))
+                })
+                .count(),
+            most_threads,
             hardware: can.hardware,
         }
     }
@@ -106,24 +111,31 @@ impl Bins {
                 Accumulator { shader, constants, tasks_per_group: 1 }
             };
         match bin {
-            MERGE_BIN => Accumulator {
-                shader: Shader::Merge,
-                constants: vec![
-                    ("THREADS", ITEM_THREADS as u32),
-                    ("MERGE_WAYS", MERGE_WAYS as u32),
-                ],
-                tasks_per_group: ITEM_THREADS,
-            },
-            NARROW_BIN => {
-                team(Shader::Window, NARROW_WINDOW, /*K:nt*/ 64, 4, ("CLIPS", false))
+            MERGE_BIN => {
+                let threads = 64;
+                let staged = if counting { 0 } else { 8 };
+                let sizes = [("THREADS", threads), ("MERGE_WAYS", MERGE_WAYS), ("STAGED", staged)];
+                let constants = sizes.map(|(name, size)| (name, size as u32)).to_vec();
+                Accumulator { shader: Shader::Merge, constants, tasks_per_group: threads }
             }
-            WIDE_BIN => {
-                team(Shader::Window, self.wide_window, /*K:wt*/ 256, 4, ("CLIPS", true))
-            }
+            NARROW_BIN => team(Shader::Window, NARROW_WINDOW, 128, 4, ("CLIPS", false)),
+            WIDE_BIN => team(
+                Shader::Window,
+                self.wide_window,
+                if counting { 256 } else { self.most_threads },
+                4,
+                ("CLIPS", true),
+            ),
             _ => {
                 let slots = SMALLEST_TABLE << (bin - HASH_BIN);
                 let may_overflow = counting && bin + 1 == HASH_BIN + self.tables;
-                team(Shader::Hash, slots, table_threads(slots), 2, ("MAY_OVERFLOW", may_overflow))
+                team(
+                    Shader::Hash,
+                    slots,
+                    table_threads(slots, counting, self.most_threads),
+                    2,
+                    ("MAY_OVERFLOW", may_overflow),
+                )
             }
         }
     }
