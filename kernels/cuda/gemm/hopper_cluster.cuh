@@ -53,7 +53,7 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
         if (TOKENS > 16 && rank == 0)
             prefetch_addends<T>(problem, tile.batch, token, TOKENS, panel);
         f32 sums[2][TOKENS / 2] = {};
-        pipeline.multiply(sums, 0, steps.y - steps.x, [] {});
+        pipeline.multiply(sums, 0, panel, steps.y - steps.x, [] {});
         NamedBarrier<128>{1}.sync();
         stage_tokens<Format, 0, TOKENS>(staged, sums);
     } else if (warp == 4) {
@@ -61,8 +61,6 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     } else {
         hopper.begin();
     }
-    cluster::release_shared();
-    cluster::arrive();
 
     // The last warps have been idle, so they get the first rows and have their addends at hand.
     const int first = 4 * ((7 - warp) * problem.splits + rank), stride = 4 * 8 * problem.splits;
@@ -73,12 +71,16 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
             return output.start(row < tokens ? token + row : problem.m);
         };
         auto started = start(first);
-        cluster::wait();
+        __syncthreads();
         if (problem.splits > 1) {
-            for (int row = first; row < tokens; row += stride)
+            cluster::release_shared();
+            cluster::arrive();
+            cluster::wait();
+            for (int row = first; row < tokens; row += stride) {
                 gather_rows(staged + row * STAGED_PITCH, problem.splits);
+            }
+            cluster::arrive();
         }
-        cluster::arrive();
 #pragma unroll 1
         for (int row = first; row < tokens; row += stride) {
             const auto following = start(row + stride);
@@ -87,7 +89,7 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
         }
     });
     // No block leaves while another may still read its sums.
-    cluster::wait();
+    if (problem.splits > 1) cluster::wait();
     if (warp == 0) hopper.end();
 }
 

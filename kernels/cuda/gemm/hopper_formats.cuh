@@ -9,6 +9,8 @@
 
 struct HopperProblem {
     TensorMap x_map, weight_maps[2], out_map, addend_map;
+    // With shorter boxes, for the last rows: the copy engine is slow at rows that do not exist.
+    TensorMap x_edge_map, weight_edge_maps[2];
     Problem problem;
     // Steps along K.
     int steps;
@@ -45,6 +47,7 @@ struct Step {
     bool keep;
     // What `Format::fetch` gave for the slab.
     uint32_t fetched;
+    int panel;
 };
 
 template <class T>
@@ -70,15 +73,20 @@ struct Dense {
     // chain, and every instruction in it delays the loads.
     struct Source {
         const TensorMap* map;
-        int row, batch;
+        int row, batch, bytes;
     };
 
     static DEVICE Source source(const HopperProblem& hopper, int batch, int panel, int half) {
         const Problem& problem = hopper.problem;
         const int index = problem.source_of(half);
-        return {&hopper.weight_maps[index], problem.slab_of(panel, half) * SLAB,
-                problem.weights[index].batch ? batch : 0};
+        const int row = problem.slab_of(panel, half) * SLAB, left = max(problem.n - row, 0);
+        const bool edge = left < SLAB && !(MAY_CROSS && hopper.weights_across);
+        return {edge ? &hopper.weight_edge_maps[index] : &hopper.weight_maps[index], row,
+                problem.weights[index].batch ? batch : 0,
+                edge || left == 0 ? 128 * left : SLAB_BYTES};
     }
+
+    static DEVICE int bytes(Source from) { return from.bytes; }
 
     static DEVICE void load(const HopperProblem& hopper, uint32_t to, Source from, int step,
                             Mbarrier landed, uint64_t policy) {
@@ -112,6 +120,8 @@ struct Sparse : Dense<T> {
     static constexpr bool MAY_CROSS = false, OWNS_REGISTERS = true, SETTLED = true;
 
     using Source = const char*;
+
+    static DEVICE int bytes(Source) { return SLAB_BYTES; }
 
     static DEVICE Source source(const HopperProblem& hopper, int, int panel, int half) {
         return hopper.problem.packed_block<T>(panel, half, 0);
@@ -157,9 +167,14 @@ struct Shifted : Dense<T> {
 
     using Source = typename Dense<T>::Source;
 
+    // The last panel's boxes start this many rows early, so that they do not overhang.
+    static DEVICE int rows_early(const Problem& problem, int panel) {
+        return min(max(16 * (panel + 1) - (problem.n + 7) / 8, 0), 16 * panel);
+    }
+
     static DEVICE Source source(const ShiftedProblem& hopper, int batch, int panel, int half) {
-        return {&hopper.row_class_maps[4 * half], panel * 16,
-                hopper.problem.weights[0].batch ? batch : 0};
+        return {&hopper.row_class_maps[4 * half], panel * 16 - rows_early(hopper.problem, panel),
+                hopper.problem.weights[0].batch ? batch : 0, SLAB_BYTES};
     }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
@@ -176,10 +191,11 @@ struct Shifted : Dense<T> {
         const Strided& weights = hopper.problem.weights[0];
         const int early =
             uint32_t(size_t(weights.address) + 2 * weights.row * first_row(half, warp)) % 16;
-        const uint32_t first = step.base + step.slab + warp * CLASS_BYTES + lane / 4 * ROW_BYTES +
-                               lane % 4 * 4 + early / 4 * 4;
+        const uint32_t first =
+            step.base + step.slab + warp * CLASS_BYTES + lane % 4 * 4 + early / 4 * 4;
+        const uint32_t upper = lane / 4 + rows_early(hopper.problem, step.panel);
         const auto pair = [&](int row, int column) {
-            const uint32_t at = first + row * ROW_BYTES + 2 * column;
+            const uint32_t at = first + (upper + row) % 16 * ROW_BYTES + 2 * column;
             return __funnelshift_r(load_shared(at), load_shared(at + 4), early % 4 * 8);
         };
         uint4 a[4];

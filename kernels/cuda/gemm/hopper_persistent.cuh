@@ -30,7 +30,7 @@ template <int DRAIN, class Stages, int SUMS>
 DEVICE void multiply_and_drain(Stages& pipeline, f32 (&totals)[2][SUMS], int group, int steps) {
     f32 sums[2][SUMS] = {};
     for (int step = 0; step < steps; step += DRAIN) {
-        pipeline.multiply(sums, group, DRAIN, [] {});
+        pipeline.multiply(sums, group, 0, DRAIN, [] {});
         each_of<2, SUMS>([&](int i, int j) { totals[i][j] += sums[i][j]; });
     }
 }
@@ -116,7 +116,7 @@ DEVICE void persistent_product(const typename Format::Parameters& hopper) {
             if constexpr (Format::DRAIN) {
                 multiply_and_drain<Format::DRAIN>(pipeline, sums, group, hopper.steps);
             } else {
-                pipeline.multiply(sums, group, hopper.steps, [&] {
+                pipeline.multiply(sums, group, panel, hopper.steps, [&] {
                     if (TAKE_TURNS && index + stride < problem.tiles) their_turn.arrive();
                 });
             }

@@ -33,7 +33,8 @@ class Pipeline {
             empty(threadIdx.x).init(4 * GROUPS * hopper.sharers);
         }
         if (threadIdx.x < 32) Mbarrier::publish();
-        if (threadIdx.x == 32) tma::prefetch_map(hopper.x_map);
+        if (threadIdx.x == 32)
+            tma::prefetch_map(hopper.problem.m < TOKENS ? hopper.x_edge_map : hopper.x_map);
         if (threadIdx.x == 64 && !Format::OWNS_REGISTERS) tma::prefetch_map(hopper.weight_maps[0]);
         if (threadIdx.x == 96 && hopper.boxed) tma::prefetch_map(hopper.out_map);
     }
@@ -50,30 +51,38 @@ class Pipeline {
 #pragma unroll
         for (int i = 0; i < GROUPS * SLABS; i++)
             sources[i] = Format::source(hopper, batch, panel + i / 2, i % 2);
+        const bool x_across = X_MAY_CROSS && hopper.x_across;
+        const int tokens = min(TOKENS, hopper.problem.m - token);
+        int bytes = x_across ? X_BYTES : 128 * tokens;
+#pragma unroll
+        for (int i = 0; i < GROUPS * SLABS; i++) bytes += Format::bytes(sources[i]);
         const uint64_t policy = tma::cache_policy(hopper.weights_once);
         const auto load_weights = [&](int slot, int step) {
-            full(slot).arrive_expecting(STAGE_BYTES);
+            full(slot).arrive_expecting(bytes);
 #pragma unroll
             for (int i = 0; i < GROUPS * SLABS; i++) {
+                if (Format::bytes(sources[i]) == 0) continue;
                 Format::load(hopper, base + slot * STAGE_BYTES + X_BYTES + i * Format::SLAB_BYTES,
                              sources[i], step, full(slot), policy);
             }
         };
         const int x_batch = hopper.problem.x.batch ? batch : 0;
+        const int share = hopper.sharers == 1 ? TOKENS : TOKENS / 2, left = tokens - sharer * share;
+        const TensorMap& x_map = left < share && !x_across ? hopper.x_edge_map : hopper.x_map;
         const auto load_x = [&](int step) {
             const auto load = [&](int offset, int3 corner) {
                 const uint32_t to = base + at.slot * STAGE_BYTES + offset;
-                if (hopper.sharers == 1) tma::load(to, hopper.x_map, corner, full(at.slot));
-                else tma::load_to_pair(to, hopper.x_map, corner, full(at.slot));
+                if (hopper.sharers == 1) tma::load(to, x_map, corner, full(at.slot));
+                else tma::load_to_pair(to, x_map, corner, full(at.slot));
             };
             const int column = Format::x_column(step);
-            if (X_MAY_CROSS && hopper.x_across) {
+            if (x_across) {
 #pragma unroll
                 for (int box = 0; box < TOKENS / 64; box++) {
                     load(box * 8192 + sharer * 4096,
                          {token + box * 64, column + sharer * 32, x_batch});
                 }
-            } else {
+            } else if (left > 0) {
                 load(sharer * X_BYTES / 2, {column, token + sharer * TOKENS / 2, x_batch});
             }
         };
@@ -114,12 +123,12 @@ class Pipeline {
     // Sets `sums` to the product of the next `steps` stages, at least one. `issued` runs as soon as
     // the tensor cores have been handed the last of it.
     template <class Issued>
-    DEVICE void multiply(Sums& sums, int group, int steps, Issued issued) {
+    DEVICE void multiply(Sums& sums, int group, int panel, int steps, Issued issued) {
         const auto with_x = [&]<bool X_ACROSS>() {
             if (Format::MAY_CROSS && hopper.weights_across) {
-                return issue<Format::MAY_CROSS, X_ACROSS>(sums, group, steps, issued);
+                return issue<Format::MAY_CROSS, X_ACROSS>(sums, group, panel, steps, issued);
             }
-            issue<false, X_ACROSS>(sums, group, steps, issued);
+            issue<false, X_ACROSS>(sums, group, panel, steps, issued);
         };
         if (X_MAY_CROSS && hopper.x_across) with_x.template operator()<X_MAY_CROSS>();
         else with_x.template operator()<false>();
@@ -138,13 +147,15 @@ class Pipeline {
 
     // One slab is always in flight while the next is issued.
     template <bool WEIGHTS_ACROSS, bool X_ACROSS, class Issued>
-    DEVICE void issue(Sums& sums, int group, int steps, Issued issued) {
+    DEVICE void issue(Sums& sums, int group, int panel, int steps, Issued issued) {
         // Each warp's first lanes tell the blocks that fill a stage when it is spent.
         const int thread = opaque(threadIdx.x % 128), lane = thread % 32;
         const uint32_t first_empty =
             cluster::address_in(hopper.sharers == 1 ? cluster::rank() : lane % 2, empty(0).address);
         int previous = 0, step = 0;
         const auto release = [&](bool spent) {
+            // The other lanes have read from the stage too.
+            if (Format::OWNS_REGISTERS) __syncwarp();
             cluster::arrive_at(first_empty + 16 * previous, spent && lane < hopper.sharers);
         };
         wgmma::pin(sums);
@@ -162,7 +173,7 @@ class Pipeline {
 #pragma unroll
             for (int i = 0; i < SLABS; i++) {
                 Format::template issue<WEIGHTS_ACROSS, X_ACROSS>(
-                    hopper, sums[i], i, {base, slab(i), x, step > 0, fetched[i]});
+                    hopper, sums[i], i, {base, slab(i), x, step > 0, fetched[i], panel});
                 wgmma::commit();
                 if (i > 0) continue;
                 wgmma::wait<1>();

@@ -28,7 +28,7 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
             // Planning every tail would cost more than it saves, so first guess at a slower rate.
             for (best, cut) in divided.iter_mut().zip(cuts_after_whole_rounds(&plan, work, facts)) {
                 let Some((cut, share)) = cut else { continue };
-                let head = cost::product(&plan, &work.divided(cut)[0], facts);
+                let head = cost::product(&plan, &work.divided(cut, work.size())[0], facts);
                 best.offer(
                     preparation + head * (1.0 + 1.3 * (1.0 - share) / share),
                     (plan, cut, preparation + head),
@@ -37,11 +37,12 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
         }
     });
     for (main, cut, head) in divided.into_iter().filter_map(|best| best.choice) {
-        let [_, rest] = work.divided(cut);
+        let [_, rest] = work.divided(cut, work.size());
         let wanted =
             |kernel: &Kernel| kernel.family.is_hopper() && is_worth_costing(kernel, &rest, facts);
         for_each_plan(&rest, facts, wanted, |tail| {
-            if (tail.x, tail.weights) == (main.x, main.weights) {
+            let in_parts = |plan: Plan| plan.kernel.family == Family::Parts;
+            if (tail.x, tail.weights, in_parts(tail)) == (main.x, main.weights, in_parts(main)) {
                 whole.offer(
                     head + cost::product(&tail, &rest, facts),
                     Schedule { main, tail: Some((cut, tail)) },
@@ -85,7 +86,9 @@ impl<T> Cheapest<T> {
 
 /// The cuts that keep as much as fits in a persistent kernel's whole rounds, and the share they keep.
 fn cuts_after_whole_rounds(plan: &Plan, work: &Work, facts: &Facts) -> [Option<(Cut, f32)>; 2] {
-    if !matches!(plan.kernel.family, Family::Turns | Family::Joint) || work.batches > 1 {
+    if !matches!(plan.kernel.family, Family::Turns | Family::Joint | Family::Parts)
+        || work.batches > 1
+    {
         return [None; 2];
     }
     let ([m, n, _], [down, across]) = (work.extents(), plan.grid(work));

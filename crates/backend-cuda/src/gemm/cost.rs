@@ -28,8 +28,8 @@ mod hopper {
     pub const INTAKE_PER_ROW: f32 = 1.62;
     pub const L2_PER_ROW: f32 = 2.1;
     /// The rows that one counts for in L2, if it straddles two lines; and if it is shifted too.
-    pub const STRADDLING: f32 = 2.6;
-    pub const SHIFTED: f32 = 4.0;
+    pub const STRADDLING: f32 = 2.1;
+    pub const SHIFTED: f32 = 3.2;
     pub const SHORTEST_STEP: f32 = 250.0;
     /// A warpgroup's epilogue per token: in boxes, in boxes with few registers to spare, and staged.
     pub const BOXED: f32 = 27.0;
@@ -37,6 +37,7 @@ mod hopper {
     pub const STAGED: f32 = 75.0;
     /// The share of an epilogue that still shows under the other warpgroup's math.
     pub const UNHIDDEN: f32 = 0.46;
+    pub const PER_TILE: f32 = 600.0;
     /// The end of a cluster's tile, per block after the first and per token.
     pub const PER_SPLIT: f32 = 215.0;
     pub const PER_TOKEN: f32 = 28.0;
@@ -80,7 +81,7 @@ pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
     // Small blocks fetch 2:4 weights while the kernel before them ends.
     let early = match plan.kernel.family {
         Family::Cluster if work.sparse && plan.blocks_per_multiprocessor(work) > 1 => {
-            0.043
+            0.055
                 * ((plan.tiles(work) * plan.splits) as f32 / facts.multiprocessors as f32).min(1.5)
         }
         _ => 0.0,
@@ -165,7 +166,10 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
             (tile + epilogue, epilogue)
         }
     };
-    ((rounds - 1.0) * round + tile, epilogue + 400.0 * (plan.sharers - 1) as f32)
+    (
+        (rounds - 1.0) * (round + hopper::PER_TILE) + tile,
+        epilogue + 400.0 * (plan.sharers - 1) as f32,
+    )
 }
 
 fn block_tiles(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {

@@ -17,15 +17,29 @@ pub(super) fn parameters(
     independent: bool,
 ) -> Result<ShiftedProblem> {
     let ([m, n, _], batches) = (work.extents(), work.batches);
-    let operand_map = |matrix: &Strided, access, rows, box_rows: usize, sharers: usize| match access
-    {
-        Access::Across => {
-            TensorMap::new(&matrix.transposed(), [batches, k, rows], size, 64 / sharers)
-        }
-        _ => TensorMap::new(matrix, [batches, rows, k], size, box_rows / sharers),
-    };
+    // The map for whole boxes, and the one for the rows that are left.
+    let operand_maps =
+        |matrix: &Strided, access, rows: usize, tile: usize, sharers: usize| -> Result<_> {
+            if access == Access::Across {
+                return Ok([TensorMap::new(
+                    &matrix.transposed(),
+                    [batches, k, rows],
+                    size,
+                    64 / sharers,
+                )?; 2]);
+            }
+            let map = |box_rows| TensorMap::new(matrix, [batches, rows, k], size, box_rows);
+            let whole = tile / sharers;
+            Ok(match (rows >= whole, rows % whole) {
+                (true, left @ 1..) => [map(whole)?, map(left)?],
+                _ => [map(rows.min(whole))?; 2],
+            })
+        };
+    let [x_map, x_edge_map] =
+        operand_maps(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers)?;
     let mut hopper = HopperProblem {
-        x_map: operand_map(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers)?,
+        x_map,
+        x_edge_map,
         problem,
         steps: plan.steps(work) as u32,
         sharers: plan.sharers as u32,
@@ -43,10 +57,9 @@ pub(super) fn parameters(
             *map = TensorMap::row_class(&problem.weights[0], [batches, n, k], class)?;
         }
     } else if !plan.reads_sparse(work) {
-        for (map, weights) in
-            hopper.weight_maps.iter_mut().zip(&problem.weights[..problem.sources()])
-        {
-            *map = operand_map(weights, plan.weights, n, 64, 1)?;
+        for (source, weights) in work.weights().iter().enumerate() {
+            [hopper.weight_maps[source], hopper.weight_edge_maps[source]] =
+                operand_maps(weights, plan.weights, n, 64, 1)?;
         }
     }
     if hopper.boxed != 0 {

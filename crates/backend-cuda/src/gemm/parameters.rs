@@ -109,6 +109,8 @@ pub(super) struct HopperProblem {
     pub weight_maps: [TensorMap; 2],
     pub out_map: TensorMap,
     pub addend_map: TensorMap,
+    pub x_edge_map: TensorMap,
+    pub weight_edge_maps: [TensorMap; 2],
     pub problem: Problem,
     pub steps: u32,
     pub sharers: u32,

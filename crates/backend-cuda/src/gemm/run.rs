@@ -59,11 +59,11 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Resu
             launch(call, &Work { problem, ..*work }, &exact, row_form, false)?;
         }
     }
-    let prepared = Work { problem, ..*work };
+    let prepared = Work { problem, sparse: plan.reads_sparse(work), ..*work };
     let Some((cut, tail)) = &schedule.tail else {
         return launch(call, &prepared, plan, row_form, false);
     };
-    let [head, rest] = prepared.divided(*cut);
+    let [head, rest] = prepared.divided(*cut, row_form.1);
     launch(call, &head, plan, row_form, false)?;
     launch(call, &rest, tail, row_form, true)
 }

@@ -136,8 +136,8 @@ impl Work {
         self
     }
 
-    /// The products before and after `cut`.
-    pub fn divided(&self, cut: Cut) -> [Self; 2] {
+    /// The products before and after `cut`. The strides of x and of dense weights count `unit` bytes.
+    pub fn divided(&self, cut: Cut, unit: usize) -> [Self; 2] {
         let (mut head, mut tail, size) = (self.problem, self.problem, self.size());
         let corner @ [row, column] = match cut {
             Cut::Tokens(row) => [row, 0],
@@ -148,10 +148,10 @@ impl Work {
             Cut::Tokens(_) => head.m -= tail.m,
             Cut::Features(_) => head.n -= tail.n,
         }
-        tail.x = tail.x.skipping([row, 0], size);
+        tail.x = tail.x.skipping([row, 0], unit);
         tail.weights = tail.weights.map(|weights| match self.sparse {
             true => weights.skipping([column / 64, 0], 1),
-            false => weights.skipping([column, 0], size),
+            false => weights.skipping([column, 0], unit),
         });
         let terms = &mut tail.epilogue;
         for (matrix, wide) in [

@@ -56,7 +56,7 @@ const HUGE_TYPES: [DType; 2] = [DType::BF16, DType::F32];
 const LARGE: [(&str, Test, Cost, &[DType]); 7] = [
     ("many_blocks", shapes::many_blocks, Cost::Heavy, &DType::ALL),
     ("past_128_mib", shapes::past_128_mib, Cost::Light, &[DType::F32]),
-    ("ragged_rounds", shapes::ragged_rounds, Cost::Heavy, &[DType::BF16]),
+    ("ragged_rounds", shapes::ragged_rounds, Cost::Heavy, &HUGE_TYPES),
     ("model_layers", shapes::model_layers, Cost::Heavy, &DType::ALL),
     ("past_2_31::a", |products| past_2_31(products, [LONG, 8, 2048]), Cost::Huge, &HUGE_TYPES),
     ("past_2_31::out", |products| past_2_31(products, [LONG, 2048, 8]), Cost::Huge, &HUGE_TYPES),
