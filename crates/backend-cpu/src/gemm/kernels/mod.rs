@@ -42,11 +42,18 @@ pub struct Ahead {
     pub distance: usize,
     /// The speed of the prefetches against that of the reads, in parts of [`Self::FULL_PACE`].
     pub pace: usize,
+    /// Bytes between the streams that are prefetched, if they do not lie like those that are read.
+    pub stride: Option<usize>,
 }
 
 impl Ahead {
     pub const FULL_PACE: usize = 256;
-    pub const NOTHING: Self = Self { distance: 0, pace: 0 };
+    pub const NOTHING: Self = Self { distance: 0, pace: 0, stride: None };
+
+    /// As fast as the reads, in the same streams.
+    pub const fn by(distance: usize) -> Self {
+        Self { distance, pace: Self::FULL_PACE, stride: None }
+    }
 
     /// Follows `streams`, which a kernel reads down their columns, a row at each step.
     #[inline(always)]
@@ -55,7 +62,7 @@ impl Ahead {
         Cursor(Grid {
             start,
             row: streams.row.wrapping_mul(self.pace) / Self::FULL_PACE,
-            ..streams
+            column: self.stride.unwrap_or(streams.column),
         })
     }
 }

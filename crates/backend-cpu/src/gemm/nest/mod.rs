@@ -4,6 +4,8 @@
 //! readies its panels, which then stay in cache while every band of rows passes over them. Sums wait
 //! in scratch memory until the last block, and a band is finished while it is still in cache.
 
+mod ahead;
+
 use std::ops::Range;
 
 use sparsefuse_core::{Device, Result};
@@ -11,7 +13,7 @@ use sparsefuse_core::{Device, Result};
 use super::buffers::Buffers;
 use super::epilogue::Sums;
 use super::kernel_set::Method;
-use super::kernels::{Ahead, DOT_COLUMNS, Tile};
+use super::kernels::Tile;
 use super::plan::{Feed, Plan};
 use super::problem::{Problem, Source};
 use super::split::Split;
@@ -21,8 +23,6 @@ use crate::simd::{Grid, LINE, Lines, prefetch};
 
 const SMALL_STACK_BYTES: usize = 12 << 10;
 const STACK_BYTES: usize = 64 << 10;
-/// How far a kernel that reads each weight once prefetches ahead of itself, over all its streams.
-const BYTES_IN_FLIGHT: usize = 8 << 10;
 /// How much of a row is read before the processor starts to prefetch the rest by itself.
 const ROW_START_BYTES: usize = 512;
 
@@ -115,7 +115,12 @@ impl<'a> Task<'a> {
                             depth: depth.len(),
                             sums: sums.from(strip.start, 0),
                             started: depth.start > 0,
-                            ahead: self.ahead(rows, panels, band.start + strip.start),
+                            ahead: self.ahead(
+                                weights,
+                                rows,
+                                panels,
+                                [band.start + strip.start, depth.end],
+                            ),
                         });
                     }
                     if last && depth.end == k {
@@ -138,6 +143,10 @@ impl<'a> Task<'a> {
                 // SAFETY: the panels and the sums have these cells, and the sums a whole strip.
                 unsafe { (kernel.run)(tile) };
                 (cells, lanes) = (cells - kernel.cells, lanes - tile.lane_count);
+                if let Some(stride) = tile.ahead.stride {
+                    let shift = kernel.cells.wrapping_mul(stride.wrapping_sub(tile.panels.column));
+                    tile.ahead.distance = tile.ahead.distance.wrapping_add(shift);
+                }
                 tile.panels = tile.panels.from(0, kernel.cells);
                 tile.sums = tile.sums.from(0, kernel.cells * width);
             }
@@ -228,43 +237,6 @@ impl<'a> Task<'a> {
         // SAFETY: the operand holds this band and this depth, and the plan sized the buffer.
         unsafe { copy(&Block { from, to: self.buffers.rows, shape: [band.len(), depth.len()] }) };
         self.buffers.rows
-    }
-
-    /// What the strip from `row` prefetches. A few strips each fetch a share of the next block of
-    /// weights, so that memory stays busy while they reuse this one.
-    fn ahead(&self, rows: Grid, panels: Grid, row: usize) -> Ahead {
-        let plan = self.plan;
-        if plan.method == Method::Gather24 {
-            return Ahead { distance: plan.strip * rows.row, pace: Ahead::FULL_PACE };
-        }
-        let row = row - self.rows.start;
-        match plan.feed {
-            Feed::Swept if row == 0 => {
-                return Ahead { distance: plan.depth * panels.row, pace: Ahead::FULL_PACE };
-            }
-            Feed::Streamed if self.rows.len() <= plan.strip => {
-                let widest = plan.family.iter().find(|kernel| kernel.rows >= self.rows.len());
-                let streams = if plan.method == Method::Dot {
-                    DOT_COLUMNS
-                } else {
-                    widest.map_or(1, |kernel| kernel.cells)
-                };
-                // The processor follows four long streams better alone, unless multiplies slow them.
-                if plan.method != Method::Dot && streams >= 4 && self.rows.len() <= 4 {
-                    return Ahead::NOTHING;
-                }
-                return Ahead { distance: BYTES_IN_FLIGHT / streams, pace: Ahead::FULL_PACE };
-            }
-            Feed::Streamed => {}
-            _ => return Ahead::NOTHING,
-        }
-        let steps = match self.problem.weights {
-            Source::Packed(weights) => plan.depth >> weights.step_depth.ilog2(),
-            Source::Plain(_) => plan.depth,
-        };
-        let (block, all) = (steps * panels.row, self.rows.len());
-        let pace = (Ahead::FULL_PACE * plan.strip.min(all - row)).div_ceil(all);
-        Ahead { distance: block + block * row / all, pace }
     }
 
     unsafe fn finish(&self, mut sums: Grid, band: &Range<usize>) {
