@@ -171,6 +171,9 @@ fn stripes<T: Element>(
     )
 }
 
+/// Columns and values.
+type Row = Vec<(u32, f64)>;
+
 /// Each array in turn is larger than a binding.
 fn spgemm_windows(dev: &Wgpu, report: &mut Report) -> Result<()> {
     spgemm_windows_in::<f16>(dev, report)?;
@@ -190,10 +193,10 @@ fn spgemm_windows_in<T: Element>(dev: &Wgpu, report: &mut Report) -> Result<()> 
         let (left, right) = (dev.upload_csr(&a)?, dev.upload_csr(&b)?);
         let product = || dev.spgemm(&left, &right);
         let whole = product().run()?;
-        let expected: Vec<Vec<_>> = (0..a.shape()[0])
+        let expected: Vec<Row> = (0..a.shape()[0])
             .map(|row| spgemm_row(&a, &b, row).iter().map(|(at, sum)| (*at, sum.value)).collect())
             .collect();
-        let mut check = |call: &str, found: Csr<T, Wgpu>, keep: &dyn Fn(&mut Vec<(u32, f64)>)| {
+        let mut check = |call: &str, found: Csr<T, Wgpu>, keep: &dyn Fn(&mut Row)| {
             let found = found.to_host()?;
             let wrong = expected.iter().enumerate().position(|(row, entries)| {
                 let mut kept = entries.clone();
@@ -206,7 +209,7 @@ fn spgemm_windows_in<T: Element>(dev: &Wgpu, report: &mut Report) -> Result<()> 
             Result::<()>::Ok(())
         };
         let non_zeros = product().drop_zeros().run()?;
-        let drop_zeros = |row: &mut Vec<(u32, f64)>| row.retain(|(_, value)| *value != 0.0);
+        let drop_zeros = |row: &mut Row| row.retain(|(_, value)| *value != 0.0);
         check("mask", product().mask(&non_zeros).run()?, &drop_zeros)?;
         check("drop_zeros", non_zeros, &drop_zeros)?;
         check("plan", product().plan()?.run(&left, &right)?, &|_| ())?;
