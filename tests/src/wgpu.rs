@@ -3,12 +3,68 @@
 
 use sparsefuse_backend_wgpu::prelude::*;
 use sparsefuse_backend_wgpu::wgpu::{self, BufferUsages, Features, Limits};
-use sparsefuse_conformance::{Report, Suite};
+use sparsefuse_conformance::{Report, Suite, Tests};
 use sparsefuse_core::Result;
 use sparsefuse_ops_sparse::reference::spgemm_row;
 
+// A software adapter is slow to compile the whole suite's shaders, so by default it runs
+// these parts. `api::one_arena` forces each kernel.
+const FULL_PARTS: &[&str] = &[
+    "memory::",
+    "api::",
+    "prune::",
+    "gemm::small",
+    "gemm::tiles",
+    "gemm::few_tokens",
+    "gemm::activations",
+    "gemm::known_values",
+    "gemm::not_finite",
+    "gemm::accumulation",
+    "gemm::empty",
+    "gemm::errors",
+    "gemm::gated::f32",
+    "gemm::f32_output::bf16",
+    "gemm::strides::f16",
+    "gemm::batches::f16",
+    "gemm::epilogues::f16",
+    "gemm24::small",
+    "prepacked::small::f16",
+    "spgemm::long_b_rows::f64",
+    "spgemm::long_a_rows::f64",
+    "spgemm::widest::f64",
+    "spgemm::laplacian",
+    "spgemm::empty",
+    "spgemm::errors",
+    "filters::mask::f16",
+    "filters::by_value::f16",
+    "filters::top_k::f16",
+    "transposes::matrices",
+];
+const PLAIN_PARTS: &[&str] = &[
+    "memory::",
+    "api::",
+    "gemm::tiles::f32",
+    "gemm24::few_tokens::f16",
+    "past_128_mib::gemm::",
+    "spgemm::long_b_rows::f32",
+];
+const CRAMPED_PARTS: &[&str] = &[
+    "api::",
+    "prune::shapes",
+    "gemm::strides::f16",
+    "gemm::batches::f16",
+    "gemm24::few_tokens::f16",
+];
+
+fn spare_software(tests: &mut Tests<Wgpu>, parts: &'static [&'static str]) {
+    if !tests.device().is_hardware() {
+        tests.by_default_only(parts);
+    }
+}
+
 pub fn register(suite: &mut Suite) {
     if let Some(mut tests) = suite.open("wgpu", Wgpu::new) {
+        spare_software(&mut tests, FULL_PARTS);
         tests.all();
         tests.add("api::adopted", adopted);
         tests.add("api::one_arena", one_arena);
@@ -24,6 +80,7 @@ pub fn register(suite: &mut Suite) {
     let disabled_features = Features::all() - Features::SHADER_F64 - Features::SHADER_INT64;
     let plain = WgpuOptions { disabled_features, limits: Some(Limits::default()) };
     if let Some(mut tests) = suite.open("wgpu-plain", || Wgpu::with_options(&plain)) {
+        spare_software(&mut tests, PLAIN_PARTS);
         tests.memory().matmul_forcing(&["stream", "tiled-large"]).spgemm();
         tests.add("api::many_workgroups", many_workgroups);
     }
@@ -32,6 +89,7 @@ pub fn register(suite: &mut Suite) {
     let limits = Limits { max_storage_buffer_binding_size: 1 << 17, ..Limits::default() };
     let cramped = WgpuOptions { limits: Some(limits), ..WgpuOptions::default() };
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
+        spare_software(&mut tests, CRAMPED_PARTS);
         tests.matmul_forcing(&[]).add("api::spgemm_windows", spgemm_windows);
     }
 }

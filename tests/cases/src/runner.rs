@@ -63,7 +63,8 @@ impl Suite {
                 if !self.arguments.list {
                     eprintln!("{name}: {}", device.name());
                 }
-                let group = Group { backend: name, required, trials: &mut self.trials };
+                let group =
+                    Group { backend: name, required, defaults: None, trials: &mut self.trials };
                 Some(Tests { group, device, reopen: None })
             }
             Err(error @ Error::NoDevice(_)) if !required => {
@@ -107,7 +108,8 @@ impl Suite {
             }
             Ok(None)
         };
-        let mut group = Group { backend, required: false, trials: &mut self.trials };
+        let mut group =
+            Group { backend, required: false, defaults: None, trials: &mut self.trials };
         group.add("hidden_device", Cost::Light, Box::new(body));
     }
 
@@ -133,6 +135,17 @@ impl<D: Device> Tests<'_, D> {
     pub fn force_kernels_on(&mut self, reopen: fn() -> Result<D>) -> &mut Self {
         self.reopen = Some(reopen);
         self
+    }
+
+    /// For a slow device: later tests need `--ignored` unless their names hold one of `parts`.
+    pub fn by_default_only(&mut self, parts: &'static [&'static str]) -> &mut Self {
+        self.group.defaults = Some(parts);
+        self
+    }
+
+    /// The device.
+    pub fn device(&self) -> &D {
+        &self.device
     }
 
     /// Adds every test that a backend must pass.
@@ -233,6 +246,8 @@ impl<S: ?Sized> Typed<S> {
 pub(crate) struct Group<'a> {
     backend: &'static str,
     required: bool,
+    /// If set, a test runs by default only if its name holds one of these.
+    defaults: Option<&'static [&'static str]>,
     trials: &'a mut Vec<Trial>,
 }
 
@@ -270,7 +285,8 @@ impl Group<'_> {
                 None => report.verdict().map(|()| Completion::Completed)?,
             })
         });
-        self.trials.push(trial.with_ignored_flag(cost != Cost::Light));
+        let listed = self.defaults.is_none_or(|parts| parts.iter().any(|part| name.contains(part)));
+        self.trials.push(trial.with_ignored_flag(cost != Cost::Light || !listed));
     }
 }
 
