@@ -89,11 +89,11 @@ struct Dense {
     static DEVICE int bytes(Source from) { return from.bytes; }
 
     static DEVICE void load(const HopperProblem& hopper, uint32_t to, Source from, int step,
-                            Mbarrier landed, uint64_t policy) {
+                            Mbarrier landed, auto... policy) {
         const bool across = MAY_CROSS && hopper.weights_across;
         tma::load(to, *from.map,
                   {across ? from.row : step * STEP, across ? step * STEP : from.row, from.batch},
-                  landed, policy);
+                  landed, policy...);
     }
 
     // Reads ahead from a slab in shared memory, for thread `thread` of the warpgroup.
@@ -128,8 +128,8 @@ struct Sparse : Dense<T> {
     }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, uint64_t policy) {
-        tma::load(to, from + int64_t{step} * SLAB_BYTES, SLAB_BYTES, landed, policy);
+                            Mbarrier landed, auto... policy) {
+        tma::load(to, from + int64_t{step} * SLAB_BYTES, SLAB_BYTES, landed, policy...);
     }
 
     static DEVICE uint32_t fetch(uint32_t slab, int thread) {
@@ -178,11 +178,11 @@ struct Shifted : Dense<T> {
     }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, uint64_t policy) {
+                            Mbarrier landed, auto... policy) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             tma::load(to + i * CLASS_BYTES, from.map[i], {step * 64, from.row, from.batch}, landed,
-                      policy);
+                      policy...);
     }
 
     template <bool, bool, int SUMS>
@@ -228,7 +228,7 @@ struct Parts : Dense<bf16> {
     static DEVICE int x_column(int step) { return column(step, 0x001102); }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, uint64_t policy) {
-        tma::load(to, *from.map, {column(step, 0x010120), from.row, from.batch}, landed, policy);
+                            Mbarrier landed, auto... policy) {
+        tma::load(to, *from.map, {column(step, 0x010120), from.row, from.batch}, landed, policy...);
     }
 };

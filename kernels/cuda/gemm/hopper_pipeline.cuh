@@ -56,15 +56,19 @@ class Pipeline {
         int bytes = x_across ? X_BYTES : 128 * tokens;
 #pragma unroll
         for (int i = 0; i < GROUPS * SLABS; i++) bytes += Format::bytes(sources[i]);
-        const uint64_t policy = tma::cache_policy(hopper.weights_once);
-        const auto load_weights = [&](int slot, int step) {
-            full(slot).arrive_expecting(bytes);
+        const auto load_slabs = [&](int slot, int step, auto... policy) {
 #pragma unroll
             for (int i = 0; i < GROUPS * SLABS; i++) {
                 if (Format::bytes(sources[i]) == 0) continue;
                 Format::load(hopper, base + slot * STAGE_BYTES + X_BYTES + i * Format::SLAB_BYTES,
-                             sources[i], step, full(slot), policy);
+                             sources[i], step, full(slot), policy...);
             }
+        };
+        const uint64_t evict_first = tma::evict_first();
+        const auto load_weights = [&](int slot, int step) {
+            full(slot).arrive_expecting(bytes);
+            if (hopper.weights_once) load_slabs(slot, step, evict_first);
+            else load_slabs(slot, step);
         };
         const int x_batch = hopper.problem.x.batch ? batch : 0;
         const int share = hopper.sharers == 1 ? TOKENS : TOKENS / 2, left = tokens - sharer * share;

@@ -22,11 +22,11 @@ DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
         : "memory");
 }
 
-// How L2 treats what a load brings in: what is read `once` leaves first.
-DEVICE uint64_t cache_policy(bool once) {
+// Has L2 drop first what a load brings in. Loads with any policy, even the normal one, are slower
+// for data that several blocks read.
+DEVICE uint64_t evict_first() {
     uint64_t policy;
-    if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     return policy;
 }
 
@@ -44,6 +44,14 @@ DEVICE void load_to_pair(uint32_t to, const TensorMap& map, int3 at, Mbarrier la
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
         "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address), "h"(uint16_t{3})
+        : "memory");
+}
+
+DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(landed.address)
         : "memory");
 }
 

@@ -26,7 +26,7 @@ mod hopper {
     pub const HEAT: f32 = 0.42;
     /// Per row of 128 bytes, into one multiprocessor; and out of L2, while all of them ask.
     pub const INTAKE_PER_ROW: f32 = 1.62;
-    pub const L2_PER_ROW: f32 = 2.1;
+    pub const L2_PER_ROW: f32 = 2.3;
     /// The rows that one counts for in L2, if it straddles two lines; and if it is shifted too.
     pub const STRADDLING: f32 = 2.1;
     pub const SHIFTED: f32 = 3.2;
@@ -40,7 +40,7 @@ mod hopper {
     pub const PER_TILE: f32 = 600.0;
     /// The end of a cluster's tile, per block after the first and per token.
     pub const PER_SPLIT: f32 = 215.0;
-    pub const PER_TOKEN: f32 = 28.0;
+    pub const PER_TOKEN: f32 = 24.0;
 }
 
 /// Two limits that are close do not overlap perfectly.
@@ -124,7 +124,8 @@ fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
     };
     let x_requests = if plan.sharers > 1 { 0.9 } else { requests(&work.problem.x, plan.x) };
     let from_l2 = hopper::L2_PER_ROW * busy * (weights * weight_requests + tokens * x_requests);
-    let intake = hopper::INTAKE_PER_ROW * (weights + tokens);
+    let shifting = if kernel.shifted { hopper::SHIFTED } else { 1.0 };
+    let intake = hopper::INTAKE_PER_ROW * (weights * shifting + tokens);
     bound(math, intake.max(from_l2).max(hopper::SHORTEST_STEP))
 }
 
@@ -135,7 +136,9 @@ fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     // Clusters of over two blocks leave some multiprocessors out.
     let usable = if plan.splits > 2 { multiprocessors * 8 / 9 } else { multiprocessors };
     let waves = blocks.div_ceil(usable.max(1) * plan.blocks_per_multiprocessor(work));
-    let rounds = blocks.div_ceil(multiprocessors).max(waves) as f32;
+    // Two blocks with few tokens share a multiprocessor at little cost.
+    let spread = if plan.kernel.tokens < 64 { multiprocessors } else { usable.max(1) };
+    let rounds = blocks.div_ceil(spread).max(waves) as f32;
     let step = hopper_step(plan, work, (blocks as f32 / multiprocessors as f32).min(1.0));
     let tile = plan.steps(work).div_ceil(plan.splits) as f32 * step;
     let tokens = plan.kernel.tokens.min(work.problem.m as usize) as f32;
