@@ -173,7 +173,7 @@ impl Pool {
     }
 
     fn map(&self, bytes: usize) -> Option<MmapMut> {
-        let size = mapped_size(bytes)?;
+        let size = mapped_size(bytes).filter(|&size| size <= system_bytes())?;
         let mapping = MmapMut::map_anon(size).or_else(|_| {
             self.idle().clear();
             MmapMut::map_anon(size)
@@ -201,8 +201,28 @@ impl Pool {
 /// by one that do not fit together, and kills the process that fills them.
 pub(crate) fn check_fits_in_memory(bytes: usize) -> Result<()> {
     const SURELY_FITS: usize = 256 << 20;
-    let fits = bytes <= SURELY_FITS || MmapMut::map_anon(bytes).is_ok();
+    let fits =
+        bytes <= SURELY_FITS || (bytes <= system_bytes() && MmapMut::map_anon(bytes).is_ok());
     fits.then_some(()).ok_or(Error::OutOfMemory { bytes })
+}
+
+/// Memory and swap. Linux can be set to grant any mapping, however far past these it is.
+#[cfg(target_os = "linux")]
+fn system_bytes() -> usize {
+    // SAFETY: the struct is plain data, which the call fills.
+    let info = unsafe {
+        let mut info: libc::sysinfo = std::mem::zeroed();
+        (libc::sysinfo(&mut info) == 0).then_some(info)
+    };
+    info.map_or(usize::MAX, |info| {
+        let units = (info.totalram as usize).saturating_add(info.totalswap as usize);
+        units.saturating_mul(info.mem_unit as usize)
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn system_bytes() -> usize {
+    usize::MAX
 }
 
 /// Whole huge pages, where that wastes less than half.
