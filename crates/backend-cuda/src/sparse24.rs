@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use cudarc::driver::CudaSlice;
-use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Operand, Packed, Ranking, Sparse24Ops};
+use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Packed, Ranking, Sparse24Ops};
 use sparsefuse_core::{Device, Element, Error, Result};
 use sparsefuse_kernels::SPARSE24;
 
@@ -86,14 +86,6 @@ impl Conversion {
     }
 }
 
-fn read<'a, T: Element>(
-    call: &mut Call<'a>,
-    name: &'static str,
-    operand: &Operand<'a, T, Cuda>,
-) -> Result<Strided> {
-    Ok(Strided::new::<T>(call.read(name, operand.memory)?, operand.at))
-}
-
 /// Ends each write to 2:4 storage, since products read it before they wait for the kernel before them.
 fn settle(call: &mut Call<'_>) -> Result<()> {
     let kernel = call.kernel(&SPARSE24, "settle")?;
@@ -133,13 +125,15 @@ impl Sparse24Ops for Cuda {
         let mut call = self.call()?;
         let (ranking, guide) = match &ranking {
             Ranking::Magnitude => (0, Strided::default()),
-            Ranking::ColumnScales(scales) => (1, read(&mut call, "column_scales", scales)?),
-            Ranking::Scores(scores) => (2, read(&mut call, "scores", scores)?),
-            Ranking::Mask(mask) => (3, read(&mut call, "mask", mask)?),
+            Ranking::ColumnScales(scales) => {
+                (1, Strided::read(&mut call, "column_scales", scales)?)
+            }
+            Ranking::Scores(scores) => (2, Strided::read(&mut call, "scores", scores)?),
+            Ranking::Mask(mask) => (3, Strided::read(&mut call, "mask", mask)?),
             Ranking::Unchanged => (4, Strided::default()),
         };
         let conversion = Conversion {
-            dense: read(&mut call, "weights", &dense.elements)?,
+            dense: Strided::read(&mut call, "weights", &dense.elements)?,
             packed: call.write("out", &mut out.blocks)?,
             guide,
             ranking,
@@ -157,7 +151,7 @@ impl Sparse24Ops for Cuda {
         let mut crowded = self.allocate_zeroed::<u64>(1)?;
         let mut call = self.call()?;
         let conversion = Conversion {
-            dense: read(&mut call, "weights", &dense.elements)?,
+            dense: Strided::read(&mut call, "weights", &dense.elements)?,
             crowded: call.write("out", &mut crowded)?,
             ..Conversion::default()
         };

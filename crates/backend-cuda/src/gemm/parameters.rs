@@ -1,8 +1,11 @@
 //! The kernels' parameters. `kernels/cuda/gemm/problem.cuh` and its neighbours explain each field.
 
-use sparsefuse_core::ops::Placement;
+use sparsefuse_core::ops::{Operand, Placement};
+use sparsefuse_core::{Element, Result};
 
 use super::tensor_map::TensorMap;
+use crate::Cuda;
+use crate::call::Call;
 
 /// A batch of matrices on the device, with strides in elements. Address 0 marks an absent operand.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -21,6 +24,15 @@ impl Strided {
         // An empty operand's offset may be anything, and is never used.
         let address = buffer.wrapping_add(offset.wrapping_mul(size_of::<T>() as u64));
         Self { address, batch, row, column }
+    }
+
+    /// An operand that `call` reads. Errors give its `name`.
+    pub fn read<'a, T: Element>(
+        call: &mut Call<'a>,
+        name: &'static str,
+        operand: &Operand<'a, T, Cuda>,
+    ) -> Result<Self> {
+        Ok(Self::new::<T>(call.read(name, operand.memory)?, operand.at))
     }
 
     /// Rows of `pitch` elements, with nothing between them.

@@ -100,8 +100,7 @@ impl<T: Element> CudaPrepacked<T> {
         extent("K", k)?;
         let mut rows = device.allocate(n * pitch(k))?;
         let mut call = device.call()?;
-        let from =
-            Strided::new::<T>(call.read("weights", weights.elements.memory)?, weights.elements.at);
+        let from = Strided::read(&mut call, "weights", &weights.elements)?;
         let to = call.write("out", &mut rows)?;
         let mut copies = Copies::new(k, size_of::<T>(), false);
         copies.add(from, [1, n], false)?;

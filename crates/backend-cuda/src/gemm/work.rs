@@ -48,12 +48,9 @@ impl Work {
                 (Strided::new::<f32>(call.write("out", output.memory)?, output.at), true)
             }
         };
-        let mut read = |name, operand: &Operand<'a, T, Cuda>| -> Result<Strided> {
-            Ok(Strided::new::<T>(call.read(name, operand.memory)?, operand.at))
-        };
-        let x = read("a", &gemm.a)?;
+        let x = Strided::read(call, "a", &gemm.a)?;
         let mut optional = |name, operand: Option<&Operand<'a, T, Cuda>>| {
-            operand.map_or(Ok(Strided::default()), |operand| read(name, operand))
+            operand.map_or(Ok(Strided::default()), |operand| Strided::read(call, name, operand))
         };
         let terms = &gemm.epilogue;
         let bias = optional("bias", terms.bias.as_ref())?;
@@ -71,9 +68,7 @@ impl Work {
 
         let mut locate = |name, weights: &GemmWeights<'a, T, Cuda>| -> Result<Strided> {
             let place = match weights {
-                GemmWeights::Dense(dense) => {
-                    Strided::new::<T>(call.read(name, dense.memory)?, dense.at)
-                }
+                GemmWeights::Dense(dense) => Strided::read(call, name, dense)?,
                 GemmWeights::Prepacked(packed) => {
                     Strided::rows(call.read(name, &packed.rows)?, packed.pitch())
                 }
