@@ -6,6 +6,7 @@
 )]
 
 mod buffer;
+mod csr;
 mod device;
 mod gemm;
 mod simd;

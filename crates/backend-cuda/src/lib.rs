@@ -13,6 +13,7 @@
 //! crate configures cudarc, as candle does.
 
 mod call;
+mod csr;
 mod device;
 mod driver;
 mod gemm;

@@ -13,6 +13,7 @@
 mod buffer;
 mod capabilities;
 mod commands;
+mod csr;
 mod device;
 mod gemm;
 mod pipelines;

@@ -1,7 +1,7 @@
 use std::borrow::{Borrow, BorrowMut};
 use std::fmt;
 
-use crate::{Device, Element, Layout, Result, Shape, View, ViewMut};
+use crate::{Device, Element, Error, Layout, Result, Shape, View, ViewMut};
 
 /// A packed row-major array that owns its device memory.
 pub struct Tensor<T: Element, D: Device> {
@@ -58,6 +58,23 @@ impl<T: Element, D: Device> Tensor<T, D> {
     #[inline]
     pub fn view_mut(&mut self) -> ViewMut<'_, T, D> {
         ViewMut { layout: self.backed_layout(), memory: self.buffer.borrow_mut() }
+    }
+
+    /// The same elements as an operand of another shape, such as a vector as a row or a column.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// fn as_row<D: Device>(vector: &Tensor<f32, D>) -> Result<View<'_, f32, D>, Error> {
+    ///     vector.view_as([1, vector.shape().count()])
+    /// }
+    /// ```
+    pub fn view_as(&self, shape: impl AsRef<[usize]>) -> Result<View<'_, T, D>> {
+        let layout = Layout::packed(shape)?;
+        if layout.shape().count() != self.count {
+            let expected = format_args!("one of {} elements", self.count);
+            return Err(Error::invalid("shape", format_args!("{:?}", layout.shape()), expected));
+        }
+        View::new(self.memory(), layout)
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod broadcast;
+pub mod epilogue;
 mod matmul;
 mod prepacked;
 pub mod reference;

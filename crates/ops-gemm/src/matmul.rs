@@ -1,7 +1,8 @@
 use sparsefuse_core::ops::{GemmOps, GemmOutput};
 use sparsefuse_core::{Activation, Element, Result, Tensor, View, ViewMut, Weights};
 
-use crate::terms::{AsOutput, Earlier, Terms};
+use crate::epilogue::Earlier;
+use crate::terms::{AsOutput, Terms};
 
 /// `activation(alpha·A·B + beta·C + bias) + residual`, ready for more terms or to run.
 #[must_use = "a product does nothing until it is run"]
@@ -27,35 +28,35 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     /// Scales `A·B`. The default is 1.
     #[inline]
     pub fn alpha(mut self, alpha: f64) -> Self {
-        self.terms.alpha = alpha;
+        self.terms.epilogue.alpha = alpha;
         self
     }
 
     /// Scales C. The default is 1; at 0, C is not read.
     #[inline]
     pub fn beta(mut self, beta: f64) -> Self {
-        self.terms.beta = Some(beta);
+        self.terms.epilogue.beta = Some(beta);
         self
     }
 
     /// Adds `beta·c` before the activation. `c` broadcasts to the output.
     #[inline]
     pub fn c(mut self, c: impl Into<View<'a, T, D>>) -> Self {
-        self.terms.c = Some(c.into());
+        self.terms.epilogue.c = Some(c.into());
         self
     }
 
     /// Adds `bias`, `[N]`, to every row before the activation.
     #[inline]
     pub fn bias(mut self, bias: impl Into<View<'a, T, D>>) -> Self {
-        self.terms.bias = Some(bias.into());
+        self.terms.epilogue.bias = Some(bias.into());
         self
     }
 
     /// Applies `activation` to each element.
     #[inline]
     pub fn activation(mut self, activation: Activation) -> Self {
-        self.terms.activation = activation;
+        self.terms.epilogue.activation = activation;
         self
     }
 
@@ -78,7 +79,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     /// Adds `residual` after the activation. It broadcasts to the output.
     #[inline]
     pub fn residual(mut self, residual: impl Into<View<'a, T, D>>) -> Self {
-        self.terms.residual = Some(residual.into());
+        self.terms.epilogue.residual = Some(residual.into());
         self
     }
 

@@ -1,12 +1,12 @@
 //! Checks a product's operands against each other, and describes it to the backend.
 
 use sparsefuse_core::ops::{
-    Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Operand, Output, Packed,
-    Placement, output_memory,
+    Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Operand, Output, Packed, output_memory,
 };
-use sparsefuse_core::{Activation, Element, Error, Result, Shape, View, ViewMut, Weights};
+use sparsefuse_core::{Element, Error, Result, Shape, View, ViewMut, Weights};
 
-use crate::broadcast::{self, Launches, check_broadcasts, product_shape};
+use crate::broadcast::{self, Launches, product_shape};
+use crate::epilogue::{Earlier, EpilogueTerms, bias_operand, check_bias, check_output};
 
 /// What a [`Matmul`](crate::Matmul) has collected.
 pub(crate) struct Terms<'a, T: Element, D: GemmOps> {
@@ -14,13 +14,8 @@ pub(crate) struct Terms<'a, T: Element, D: GemmOps> {
     pub(crate) a: View<'a, T, D>,
     pub(crate) b: Weights<'a, T, D>,
     pub(crate) b2: Option<Weights<'a, T, D>>,
-    pub(crate) alpha: f64,
-    pub(crate) beta: Option<f64>,
-    pub(crate) c: Option<View<'a, T, D>>,
-    pub(crate) bias: Option<View<'a, T, D>>,
     pub(crate) bias2: Option<View<'a, T, D>>,
-    pub(crate) activation: Activation,
-    pub(crate) residual: Option<View<'a, T, D>>,
+    pub(crate) epilogue: EpilogueTerms<'a, T, D>,
     pub(crate) kernel: Option<&'a str>,
     pub(crate) allow_tf32: bool,
     pub(crate) widened: bool,
@@ -28,14 +23,6 @@ pub(crate) struct Terms<'a, T: Element, D: GemmOps> {
 
 /// Tells a backend that an output has the element type `O`.
 pub(crate) type AsOutput<T, O, D> = for<'o> fn(Output<'o, O, D>) -> GemmOutput<'o, T, D>;
-
-/// What the output's earlier contents stand for.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Earlier {
-    Nothing,
-    C,
-    Residual,
-}
 
 impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
     #[inline]
@@ -45,13 +32,8 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             a,
             b,
             b2: None,
-            alpha: 1.0,
-            beta: None,
-            c: None,
-            bias: None,
             bias2: None,
-            activation: Activation::None,
-            residual: None,
+            epilogue: EpilogueTerms::NONE,
             kernel: None,
             allow_tf32: false,
             widened: false,
@@ -68,15 +50,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             Weights::Sparse24(b) => product_shape(a, &transposed(b.shape())),
         }?;
         let n = shape[shape.len() - 1];
-        for (name, bias) in [("bias", &self.bias), ("gated_bias", &self.bias2)] {
-            if let Some(bias) = bias.as_ref().filter(|bias| *bias.layout().shape() != [n]) {
-                return Err(Error::invalid(
-                    name,
-                    format_args!("shape {:?}", bias.shape()),
-                    format_args!("[{n}]"),
-                ));
-            }
-        }
+        check_bias("gated_bias", self.bias2.as_ref(), n)?;
         match &self.b2 {
             Some(b2) => self.check_gating(b2, earlier)?,
             None if self.bias2.is_some() => {
@@ -87,30 +61,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
         if self.widened && size_of::<T>() != 2 {
             return Err(Error::invalid("a", T::DTYPE, "f16 or bf16, for f32_output()"));
         }
-        let addends = [
-            ("c", &self.c, Earlier::C, "update"),
-            ("residual", &self.residual, Earlier::Residual, "add_into"),
-        ];
-        for (name, addend, role, call) in addends {
-            let Some(addend) = addend else { continue };
-            if earlier == role {
-                return Err(Error::invalid(
-                    name,
-                    "an operand",
-                    format_args!("none, since {call} takes it from the output"),
-                ));
-            }
-            check_broadcasts(name, addend.layout().shape(), &shape)?;
-        }
-        if let Some(beta) =
-            self.beta.filter(|&beta| beta != 0.0 && self.c.is_none() && earlier != Earlier::C)
-        {
-            return Err(Error::invalid(
-                "beta",
-                format_args!("{beta} with no C"),
-                "a C, from c() or update()",
-            ));
-        }
+        self.epilogue.check(&shape, n, earlier)?;
         if let Some(name) = self.kernel.filter(|name| !self.device.gemm_kernels().contains(name)) {
             let names = self.device.gemm_kernels().join(", ");
             return Err(Error::invalid("kernel", name, format_args!("one of {names}")));
@@ -119,7 +70,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
     }
 
     fn check_gating(&self, b2: &Weights<'a, T, D>, earlier: Earlier) -> Result<()> {
-        if self.c.is_some() || earlier == Earlier::C {
+        if self.epilogue.has_c(earlier) {
             return Err(Error::invalid("c", "a C", "none in the gated form"));
         }
         if let Some((b, b2)) = dense(&self.b)
@@ -152,21 +103,14 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
         earlier: Earlier,
         mut visit: impl FnMut(Gemm<'_, T, D>) -> Result<()>,
     ) -> Result<()> {
-        if !out.layout().shape().iter().eq(shape.iter()) {
-            return Err(Error::invalid(
-                "out",
-                format_args!("shape {:?}", out.shape()),
-                format_args!("{shape:?}"),
-            ));
-        }
+        check_output(out.layout().shape(), shape)?;
         if shape.count() == 0 {
             return Ok(());
         }
-        let beta =
-            if self.c.is_some() || earlier == Earlier::C { self.beta.unwrap_or(1.0) } else { 0.0 };
-        let c = self.c.as_ref().filter(|_| beta != 0.0);
+        let EpilogueTerms { beta, c, residual, .. } = &self.epilogue;
+        let c = c.as_ref().filter(|_| *beta != Some(0.0));
         let b2 = self.b2.as_ref().and_then(dense);
-        let mut layouts = [Some(&self.a), dense(&self.b), c, self.residual.as_ref(), b2, None]
+        let mut layouts = [Some(&self.a), dense(&self.b), c, residual.as_ref(), b2, None]
             .map(|view| view.map(View::layout));
         layouts[broadcast::OUT] = Some(out.layout());
         let a_shape = self.a.layout().shape();
@@ -184,18 +128,6 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
                 memory: view.memory(),
                 at: launches.placement(launch, index),
             };
-            let addend = |view: Option<&View<'a, T, D>>, index, from_output: bool| {
-                view.map(|view| Addend::Operand(operand(view, index)))
-                    .or(from_output.then_some(Addend::Output))
-            };
-            let bias = |bias: &View<'a, T, D>| Operand {
-                memory: bias.memory(),
-                at: Placement::new(
-                    bias.layout().offset(),
-                    [1, 1, n],
-                    [0, 0, bias.layout().strides()[0]],
-                ),
-            };
             let weights = |weights: &Weights<'a, T, D>, index| match weights {
                 Weights::Dense(view) => GemmWeights::Dense(operand(view, index)),
                 Weights::Prepacked(packed) => GemmWeights::Prepacked(*packed),
@@ -210,20 +142,14 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
                 weights: weights(&self.b, broadcast::B),
                 gating: self.b2.as_ref().map(|b2| Gating {
                     weights: weights(b2, broadcast::GATING),
-                    bias: self.bias2.as_ref().map(bias),
+                    bias: self.bias2.as_ref().map(|bias| bias_operand(bias, n)),
                 }),
-                epilogue: Epilogue {
-                    alpha: self.alpha,
-                    beta,
-                    c: addend(c, broadcast::C, earlier == Earlier::C && beta != 0.0),
-                    bias: self.bias.as_ref().map(bias),
-                    activation: self.activation,
-                    residual: addend(
-                        self.residual.as_ref(),
-                        broadcast::RESIDUAL,
-                        earlier == Earlier::Residual,
-                    ),
-                },
+                epilogue: self.epilogue.describe(
+                    n,
+                    earlier,
+                    |_| launches.placement(launch, broadcast::C),
+                    |_| launches.placement(launch, broadcast::RESIDUAL),
+                ),
                 out: output(Output {
                     memory: &mut *memory,
                     at: launches.placement(launch, broadcast::OUT),

@@ -3,11 +3,13 @@
 //! The `ops-*` crates check a call and then describe it with these plain structs. A backend trusts
 //! the description, bounds included, so no crate that programs depend on re-exports the structs.
 
+mod csr;
 mod gemm;
 mod operand;
 mod sparse24;
 mod spgemm;
 
+pub use csr::{CsrOps, CsrSum, PatternBuffers, ScaleRows, Spmm};
 pub use gemm::{Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Packed};
 pub use operand::{Matrix, MatrixMut, Operand, Output, Placement, output_memory};
 pub use sparse24::{Exchange, Ranking, Sparse24Ops};

@@ -1,7 +1,7 @@
 use sparsefuse_core::ops::{
     Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Matrix,
 };
-use sparsefuse_core::{Element, Result};
+use sparsefuse_core::{Device, Element, Result};
 
 use super::AnyDevice;
 use super::buffer::{AnyPacked, matrix, operand, output};
@@ -38,16 +38,11 @@ fn gemm<'a, T: Element, D: GemmOps>(
         GemmWeights::Prepacked(any) => any.weights.open(device, name).map(GemmWeights::Prepacked),
         GemmWeights::Sparse24(any) => any.weights.open(device, name).map(GemmWeights::Sparse24),
     };
-    let addend = |name, any| match any {
-        Addend::Operand(any) => operand(device, name, &any).map(Addend::Operand),
-        Addend::Output => Ok(Addend::Output),
-    };
     let gating = |any: Gating<'a, T, AnyDevice>| {
         let bias = any.bias.map(|any| operand(device, "gated_bias", &any)).transpose()?;
         Ok(Gating { weights: weights("gated", any.weights)?, bias })
     };
     let Gemm { batches, m, n, k, allow_tf32, kernel, .. } = call;
-    let Epilogue { alpha, beta, c, bias, activation, residual } = call.epilogue;
     Ok(Gemm {
         batches,
         m,
@@ -56,19 +51,30 @@ fn gemm<'a, T: Element, D: GemmOps>(
         a: operand(device, "a", &call.a)?,
         weights: weights("b", call.weights)?,
         gating: call.gating.map(gating).transpose()?,
-        epilogue: Epilogue {
-            alpha,
-            beta,
-            c: c.map(|any| addend("c", any)).transpose()?,
-            bias: bias.map(|any| operand(device, "bias", &any)).transpose()?,
-            activation,
-            residual: residual.map(|any| addend("residual", any)).transpose()?,
-        },
+        epilogue: epilogue(device, call.epilogue)?,
         out: match call.out {
             GemmOutput::Same(any) => GemmOutput::Same(output(device, any)?),
             GemmOutput::F32(any) => GemmOutput::F32(output(device, any)?),
         },
         allow_tf32,
         kernel,
+    })
+}
+
+pub(super) fn epilogue<'a, T: Element, D: Device>(
+    device: &D,
+    Epilogue { alpha, beta, c, bias, activation, residual }: Epilogue<'a, T, AnyDevice>,
+) -> Result<Epilogue<'a, T, D>> {
+    let addend = |name, any| match any {
+        Addend::Operand(any) => operand(device, name, &any).map(Addend::Operand),
+        Addend::Output => Ok(Addend::Output),
+    };
+    Ok(Epilogue {
+        alpha,
+        beta,
+        c: c.map(|any| addend("c", any)).transpose()?,
+        bias: bias.map(|any| operand(device, "bias", &any)).transpose()?,
+        activation,
+        residual: residual.map(|any| addend("residual", any)).transpose()?,
     })
 }

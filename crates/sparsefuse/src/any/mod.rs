@@ -18,6 +18,7 @@ macro_rules! with_device {
 }
 
 mod buffer;
+mod csr;
 mod kind;
 mod matmul;
 mod sparse24;

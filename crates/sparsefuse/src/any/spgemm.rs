@@ -6,8 +6,8 @@ use sparsefuse_core::{Device, Element, Result};
 use super::buffer::Boxed;
 use super::{AnyBuffer, AnyDevice};
 
-/// The SpGEMM plan of the device inside an [`AnyDevice`].
-pub struct AnyPlan(Boxed);
+/// A plan of the device inside an [`AnyDevice`].
+pub struct AnyPlan(pub(super) Boxed);
 
 impl SpgemmOps for AnyDevice {
     type SpgemmPlan = AnyPlan;
@@ -81,7 +81,7 @@ impl SpgemmOps for AnyDevice {
     }
 }
 
-fn pattern<'a, D: Device>(
+pub(super) fn pattern<'a, D: Device>(
     device: &D,
     name: &'static str,
     any: CsrPattern<'a, AnyDevice>,
@@ -90,14 +90,19 @@ fn pattern<'a, D: Device>(
     Ok(CsrPattern { shape: any.shape, nnz: any.nnz, offsets, columns })
 }
 
+pub(super) fn arrays<'a, T: Element, D: Device>(
+    device: &D,
+    name: &'static str,
+    any: CsrArrays<'a, T, AnyDevice>,
+) -> Result<CsrArrays<'a, T, D>> {
+    let CsrPattern { shape, nnz, offsets, columns } = pattern(device, name, any.pattern())?;
+    Ok(CsrArrays { shape, nnz, offsets, columns, values: any.values.open(device, name)? })
+}
+
 fn spgemm<'a, T: Element, D: Device>(
     device: &D,
     call: Spgemm<'a, T, AnyDevice>,
 ) -> Result<Spgemm<'a, T, D>> {
-    let arrays = |name, any: CsrArrays<'a, T, AnyDevice>| {
-        let CsrPattern { shape, nnz, offsets, columns } = pattern(device, name, any.pattern())?;
-        Ok(CsrArrays { shape, nnz, offsets, columns, values: any.values.open(device, name)? })
-    };
     let Spgemm { a, b, algorithm, filter, scratch_budget } = call;
     let filter = Filter {
         mask: filter.mask.map(|mask| pattern(device, "mask", mask)).transpose()?,
@@ -108,5 +113,11 @@ fn spgemm<'a, T: Element, D: Device>(
         keep_above: filter.keep_above,
         top_k: filter.top_k,
     };
-    Ok(Spgemm { a: arrays("a", a)?, b: arrays("b", b)?, algorithm, filter, scratch_budget })
+    Ok(Spgemm {
+        a: arrays(device, "a", a)?,
+        b: arrays(device, "b", b)?,
+        algorithm,
+        filter,
+        scratch_budget,
+    })
 }
