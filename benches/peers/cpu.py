@@ -2,6 +2,8 @@
 
 import functools
 import os
+import tempfile
+from pathlib import Path
 
 # OpenBLAS reads these when NumPy loads it, and they can pin it to a slow kernel.
 os.environ.pop("OPENBLAS_CORETYPE", None)
@@ -19,6 +21,7 @@ from harness import (
     peak_scratch,
     planned_repeats,
     run_sections,
+    tenfold_growth,
 )
 from report import Target, Timing, attempt
 
@@ -113,8 +116,9 @@ def spgemm(run: Run) -> None:
         "GraphBLAS": libraries.graphblas_spgemm,
         "SciPy": libraries.scipy_spgemm,
     }
+    multipliers = {name: multipliers[name] for name in run.options.spgemm_peers}
     targets = {
-        "cpu": Target("SpGEMM / best of MKL, GraphBLAS, SciPy", mean=2.0, each=1.0),
+        "cpu": Target(f"SpGEMM / best of {', '.join(multipliers)}", mean=2.0, each=1.0),
         "cpu-unpooled": Target("SpGEMM into fresh pages / the same"),
     }
     for name, source, untuned in run.matrices():
@@ -130,6 +134,27 @@ def planned(run: Run) -> None:
 
 def scratch(run: Run) -> None:
     peak_scratch(run, "cpu-unpooled")
+
+
+def growth(run: Run) -> None:
+    tenfold_growth(run, "cpu-unpooled")
+
+
+def files(run: Run) -> None:
+    """We read into checked CSR, where SciPy stops at triplets. Both flush what they write."""
+    cpu = run.ours["cpu"]
+    reads = Target("Matrix Market read to CSR / SciPy's mmread", mean=1.0)
+    writes = Target("Matrix Market write / SciPy's mmwrite", mean=1.0)
+    for name, source, untuned in run.matrices():
+        with tempfile.TemporaryDirectory() as folder:
+            path, copy = Path(folder, "a.mtx"), Path(folder, "copy.mtx")
+            write = libraries.scipy_mmwrite(cpu.operands(source)[0], path)
+            read = libraries.scipy_mmread(path)
+            ours = cpu.ask("matrix_market", path=str(path), copy=str(copy))
+        timing = Timing(ours["read_us"], nnz=ours["nnz"], total=ours["total"])
+        run.report.compare([reads], f"read {name}", timing, {"SciPy": read}, untuned)
+        timing = Timing(ours["write_us"])
+        run.report.compare([writes], f"write {name}", timing, {"SciPy": write}, untuned)
 
 
 def top_k(run: Run) -> None:
@@ -170,12 +195,16 @@ if __name__ == "__main__":
             spgemm,
             planned,
             scratch,
+            growth,
+            files,
             top_k,
             triangles,
         )
     }
     arguments = parser(__doc__, sections, rotate_mib=0)
     arguments.add_argument("--gemm-crate", action="store_true", help="time the gemm crate too")
+    peers = ["MKL", "GraphBLAS", "SciPy"]
+    arguments.add_argument("--spgemm-peers", nargs="+", choices=peers, default=peers)
     options = arguments.parse_args()
     binary = options.binary or build(["gemm-peer"] * options.gemm_crate)
     run_sections(

@@ -6,8 +6,10 @@ import importlib.metadata
 import itertools
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,8 @@ def median_us(calls: Sequence[Call]) -> float:
 
 @functools.cache
 def mkl() -> ctypes.CDLL:
+    if path := os.environ.get("MKL_RT"):
+        return ctypes.CDLL(path)
     files = importlib.metadata.files("mkl") or []
     return ctypes.CDLL(str(next(file for file in files if "mkl_rt." in file.name).locate()))
 
@@ -175,11 +179,29 @@ def scipy_spgemm(a: Csr, b: Csr) -> Timing:
     return sparse_timing(multiply, nnz=lambda product: product.nnz)
 
 
+def scipy_mmread(path: Path) -> Timing:
+    from scipy.io import mmread
+
+    return sparse_timing(lambda: mmread(path), nnz=lambda a: a.nnz, total=lambda a: a.data.sum())
+
+
+def scipy_mmwrite(a: Csr, path: Path) -> Timing:
+    from scipy.io import mmwrite
+
+    def write() -> None:
+        mmwrite(path, a, symmetry="general")
+        with path.open("rb+") as file:
+            os.fsync(file)
+
+    return Timing(median_us([write]))
+
+
 def sparse_dot_topn(k: int, keep_above: float | None, a: Csr, b: Csr) -> Timing:
     from sparse_dot_topn import sp_matmul_topn
 
     operands = a.astype(np.float32), b.astype(np.float32)
-    multiply = functools.partial(sp_matmul_topn, *operands, k, keep_above, n_threads=os.cpu_count())
+    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    multiply = functools.partial(sp_matmul_topn, *operands, k, keep_above, n_threads=threads)
     return sparse_timing(multiply, total=lambda product: product.data.sum(dtype=np.float64))
 
 

@@ -17,6 +17,7 @@ from harness import (
     peak_scratch,
     planned_repeats,
     run_sections,
+    tenfold_growth,
 )
 from report import Target, Timing, attempt
 
@@ -237,9 +238,26 @@ def scratch(run: Run) -> None:
         peak_scratch(run, "cuda")
 
 
+def growth(run: Run) -> None:
+    if "cuda" in run.ours:
+        tenfold_growth(run, "cuda")
+
+
+def top_k(run: Run) -> None:
+    """No GPU peer has it. A k that no row reaches gives the same product with nothing to select."""
+    for device in run.options.devices:
+        target = Target(f"{device} top_k(10) / our whole product")
+        for name, source, untuned in run.matrices():
+            best, whole = (
+                Timing(run.ours[device].time("top_k", source=source, k=k).us)
+                for k in (10, 2**32 - 1)
+            )
+            run.report.compare([target], f"{device} top_k {name}", best, {"whole": whole}, untuned)
+
+
 if __name__ == "__main__":
     layers = (dense, gated, batched, accuracy, sparse24, prune, latency, wgpu)
-    sections = {f.__name__: f for f in (*layers, spgemm, planned, scratch)}
+    sections = {f.__name__: f for f in (*layers, spgemm, planned, scratch, growth, top_k)}
     arguments = parser(__doc__, sections, rotate_mib=256)
     arguments.add_argument(
         "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from report import Report, Target, Timing, attempt
+from report import Report, Target, Timing, attempt, duration
 
 Shape = tuple[int, int, int]
 Source = dict[str, object]
@@ -33,11 +33,34 @@ FAMILIES: dict[str, Source] = {
     "uniform-1M-8": {"family": "uniform", "rows": 1 << 20, "per_row": 8},
     "rmat-16-8": {"family": "rmat", "scale": 16, "per_row": 8},
 }
+
+
+def hubs(rows: int, columns: int, count: int, density: float) -> Source:
+    shape = (rows, columns)
+    return {"family": "hubs", "shape": shape, "per_row": 3, "hubs": count, "density": density}
+
+
+# A few nearly dense rows among short ones: circuits, and wide linear programs.
+FAMILIES |= {
+    "hubs-200K-8": hubs(200_000, 200_000, 8, 0.25),
+    "hubs-1M-1": hubs(1_000_000, 1_000_000, 1, 0.9),
+    "hubs-lp-50K-4": hubs(50_000, 500_000, 4, 0.5),
+}
+# Each has about ten times the products of the family whose name it has.
+TENFOLD: dict[str, Source] = {
+    "stencil5-1000": FAMILIES["stencil5-1000"] | {"side": 3163},
+    "stencil27-64": FAMILIES["stencil27-64"] | {"side": 138},
+    "uniform-1M-8": FAMILIES["uniform-1M-8"] | {"rows": 10 << 20},
+    "rmat-16-8": FAMILIES["rmat-16-8"] | {"scale": 18, "per_row": 10},
+    "hubs-200K-8": hubs(2_000_000, 2_000_000, 8, 0.25),
+    "hubs-1M-1": hubs(10_000_000, 10_000_000, 1, 0.9),
+}
 UNTUNED_FAMILIES: dict[str, Source] = {
     "stencil7-70": {"family": "stencil", "side": 70, "axes": 3, "diagonals": False},
     "uniform-30K-24": {"family": "uniform", "rows": 30_000, "per_row": 24},
     "uniform-500K-3": {"family": "uniform", "rows": 500_000, "per_row": 3},
     "rmat-13-20": {"family": "rmat", "scale": 13, "per_row": 20},
+    "hubs-30K-40": hubs(30_000, 30_000, 40, 0.3),
 }
 
 
@@ -183,20 +206,39 @@ def planned_repeats(run: Run, devices: Iterable[str]) -> None:
             )
 
 
+def scratch_margin(reply: Mapping[str, Any]) -> tuple[float, str]:
+    used, result = reply["scratch_bytes"] / 1e6, reply["result_bytes"] / 1e6
+    return max(result, 256) / max(used, 1), f"scratch {used:.0f} MB, result {result:.0f} MB"
+
+
 def peak_scratch(run: Run, device: str) -> None:
     target = Target(f"{device} scratch allowed / used", each=1.0)
     for name, source, untuned in run.matrices():
+        ratio: float | None
         try:
-            reply = run.ours[device].ask("scratch", source=source)
-            used, result = reply["scratch_bytes"] / 1e6, reply["result_bytes"] / 1e6
-            ratio, details = (
-                max(result, 256) / max(used, 1),
-                f"scratch {used:.0f} MB, result {result:.0f} MB",
-            )
+            ratio, details = scratch_margin(run.ours[device].ask("scratch", source=source))
         except (OSError, RuntimeError) as error:
             ratio, details = None, str(error)
             run.report.failures += 1
         run.report.record([target], f"{device} scratch {name}", ratio, details, untuned)
+
+
+def tenfold_growth(run: Run, device: str) -> None:
+    """Work is products plus entries. A cost of rows x columns would make the ratio 0.1."""
+    speed = Target(f"{device} work per second, tenfold / listed size", each=0.5)
+    memory = Target(f"{device} scratch allowed / used, tenfold", each=1.0)
+    for name, family, _ in run.select(lambda family: f"{device} tenfold {family}", list(TENFOLD)):
+        try:
+            sources = FAMILIES[family], TENFOLD[family]
+            small, large = (run.ours[device].ask("growth", source=source) for source in sources)
+        except (OSError, RuntimeError) as error:
+            run.report.failures += 1
+            run.report.record([speed, memory], name, None, str(error), False)
+            continue
+        work, time = (large[key] / small[key] for key in ("work", "us"))
+        details = f"{work:.1f} times the work, {duration(small['us'])} to {duration(large['us'])}"
+        run.report.record([speed], name, work / time, details, False)
+        run.report.record([memory], name, *scratch_margin(large), False)
 
 
 def fused_bytes(dtype: str, shape: Shape) -> int | None:

@@ -66,6 +66,14 @@ enum Case {
     Scratch {
         source: Source,
     },
+    Growth {
+        source: Source,
+    },
+    /// Reads a Matrix Market file, and writes it again to `copy`.
+    MatrixMarket {
+        path: PathBuf,
+        copy: PathBuf,
+    },
     TopK {
         source: Source,
         k: usize,
@@ -154,6 +162,8 @@ impl Request {
             }
             Case::Planned { source } => sparse_cases::planned(device, &source.matrix()?, method)?,
             Case::Scratch { source } => sparse_cases::scratch(device, &source.matrix()?)?,
+            Case::Growth { source } => sparse_cases::growth(device, &source.matrix()?, method)?,
+            Case::MatrixMarket { path, copy } => sparse_cases::matrix_market(&path, &copy, method)?,
             Case::TopK { source, k, keep_above } => {
                 sparse_cases::top_k(device, source.matrix()?, k, keep_above, method)?
             }

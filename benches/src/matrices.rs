@@ -35,6 +35,18 @@ pub enum Source {
         /// Edges drawn for each row, on average.
         per_row: usize,
     },
+    /// Short rows with columns drawn uniformly, and a few that are nearly dense, as in circuits and
+    /// linear programs.
+    Hubs {
+        /// Rows and columns.
+        shape: [usize; 2],
+        /// Draws for each short row.
+        per_row: usize,
+        /// The number of long rows, which are evenly spaced.
+        hubs: usize,
+        /// The share of the columns that a long row has.
+        density: f64,
+    },
     /// Trigram TF-IDF vectors of made-up company names. These have their own values.
     Names {
         /// The number of rows.
@@ -62,6 +74,15 @@ impl Source {
                 columns.extend((0..per_row).map(|_| random.usize(..rows) as u32));
             })?,
             Self::Rmat { scale, per_row } => rmat(scale, per_row, &mut random)?,
+            Self::Hubs { shape: [rows, width], per_row, hubs, density } => {
+                by_rows([rows, width], |row, columns| {
+                    if row * hubs % rows < hubs {
+                        columns.extend((0..width as u32).filter(|_| random.f64() < density));
+                    } else {
+                        columns.extend((0..per_row).map(|_| random.usize(..width) as u32));
+                    }
+                })?
+            }
             Self::Names { count } => return crate::names::tf_idf(count, &mut random),
             Self::LowerTriangle { ref of } => return lower_triangle(&of.matrix()?),
             Self::File { ref path } => sparsefuse::formats::matrix_market::read(path)?,
@@ -104,14 +125,21 @@ fn lower_triangle(graph: &CsrMatrix<f64>) -> Result<CsrMatrix<f64>> {
     })
 }
 
-fn square(rows: usize, mut push_row: impl FnMut(usize, &mut Vec<u32>)) -> Result<CsrMatrix<f64>> {
+fn square(rows: usize, push_row: impl FnMut(usize, &mut Vec<u32>)) -> Result<CsrMatrix<f64>> {
+    by_rows([rows, rows], push_row)
+}
+
+fn by_rows(
+    shape: [usize; 2],
+    mut push_row: impl FnMut(usize, &mut Vec<u32>),
+) -> Result<CsrMatrix<f64>> {
     let (mut offsets, mut columns) = (vec![0], Vec::new());
-    for row in 0..rows {
+    for row in 0..shape[0] {
         push_row(row, &mut columns);
         offsets.push(columns.len() as u64);
     }
     let values = vec![1.0; columns.len()];
-    Ok(CsrMatrix::new([rows, rows], offsets, columns, values)?)
+    Ok(CsrMatrix::new(shape, offsets, columns, values)?)
 }
 
 fn stencil(side: usize, axes: u32, diagonals: bool) -> Result<CsrMatrix<f64>> {

@@ -1,9 +1,12 @@
 //! The SpGEMM cases beyond the plain product. Filtered results are checked by the scripts, which
 //! compare the sum of their values with the peer's.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
+use sparsefuse::formats::{FileError, matrix_market};
 use sparsefuse::prelude::*;
-use sparsefuse_cli::timing::Method;
+use sparsefuse_cli::timing::{Method, time_spgemm};
 
 use crate::Result;
 use crate::matrices::narrowed;
@@ -83,6 +86,25 @@ pub(crate) fn scratch(device: &AnyDevice, a: &CsrMatrix<f64>) -> Result<Value> {
     let result_bytes = 8 * (result.shape()[0] + 1) + 12 * result.nnz();
     let scratch = peak_bytes(device, false)?.saturating_sub(before + result_bytes);
     Ok(json!({ "scratch_bytes": scratch, "result_bytes": result_bytes }))
+}
+
+/// A product's scratch, its time, and the products and entries that both should follow.
+pub(crate) fn growth(device: &AnyDevice, a: &CsrMatrix<f64>, method: Method) -> Result<Value> {
+    let (mut answer, timed) = (scratch(device, a)?, time_spgemm(device, a, method)?);
+    answer["us"] = timed.median_us.into();
+    answer["work"] = (timed.products + timed.nnz as u64).into();
+    Ok(answer)
+}
+
+/// The times to read the file at `path` into CSR, and to write that to `copy`.
+pub(crate) fn matrix_market(path: &Path, copy: &Path, method: Method) -> Result<Value> {
+    let failed = |error: FileError| Error::Device(error.to_string());
+    let (read_us, matrix) =
+        method.time_blocking(|| matrix_market::read::<f64>(path).map_err(failed))?;
+    let (write_us, ()) =
+        method.time_blocking(|| matrix_market::write(copy, &matrix).map_err(failed))?;
+    let total: f64 = matrix.values().iter().sum();
+    Ok(json!({ "read_us": read_us, "write_us": write_us, "nnz": matrix.nnz(), "total": total }))
 }
 
 /// The memory in use at its highest since the last `reset`. A CPU device must keep no freed buffers.
