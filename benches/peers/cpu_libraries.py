@@ -32,6 +32,12 @@ ROW_MAJOR, NO_TRANSPOSE, TRANSPOSE = 101, 111, 112
 SPARSE_NO_TRANSPOSE, SPARSE_BASE_ZERO = 10, 0
 
 
+def hurry(samples: int) -> None:
+    """Takes fewer samples from here on. The libraries must have been told to spin only briefly."""
+    global SAMPLES, SPIN_S
+    SAMPLES, SPIN_S = samples, 0.006
+
+
 def median_us(calls: Sequence[Call]) -> float:
     """The time of one of `calls`, which take turns. A result is freed off the clock."""
     turns = itertools.cycle(calls)

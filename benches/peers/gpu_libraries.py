@@ -3,11 +3,12 @@
 Each library is imported by the first case that needs it, so a missing one fails those cases only.
 """
 
+import contextlib
 import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from harness import Csr, Shape
@@ -23,37 +24,56 @@ DATA_KINDS = ["normal", "positive, long K", "exponents from -60 to 56"]
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
+def hurry(samples: int) -> None:
+    """Takes fewer samples from here on."""
+    global SAMPLES
+    SAMPLES = samples
+
+
+def replay_us(call: Callable[[Any], object], operands: Sequence[object], samples: int) -> float:
+    """The median time of one call in a CUDA graph that goes through the operands once."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would also collect garbage, which takes longer than most cases.
+    graph.capture_begin()
+    try:
+        for operand in operands:
+            call(operand)
+    finally:
+        graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    millis = (start.elapsed_time(end) for start, end in itertools.pairwise(events))
+    return float(statistics.median(millis)) * 1e3 / len(operands)
+
+
 def median_us(call: Callable[[Tensor], object], operands: Sequence[Tensor]) -> float:
     """The time of one call in a CUDA graph that goes through the operands in turn."""
     import torch
 
-    def replay_us(rotations: int, samples: int) -> float:
-        graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also collect garbage, which takes longer than most cases.
-        graph.capture_begin()
-        try:
-            for operand in list(operands) * rotations:
-                call(operand)
-        finally:
-            graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
-        for event in events:
-            graph.replay()
-            event.record()
-        events[-1].synchronize()
-        millis = (start.elapsed_time(end) for start, end in itertools.pairwise(events))
-        return float(statistics.median(millis)) * 1e3 / (rotations * len(operands))
+    with capturing_stream():
+        call(operands[0])
+        rotation_us = replay_us(call, operands, 1) * len(operands)
+        rotations = max(1, min(int(SHORTEST_SAMPLE_US / rotation_us), MAX_CALLS // len(operands)))
+        samples = min(max(int(PATIENCE_S * 1e6 / (rotation_us * rotations)), 3), SAMPLES)
+        us = replay_us(call, list(operands) * rotations, samples)
+    torch.cuda.empty_cache()
+    return us
+
+
+@contextlib.contextmanager
+def capturing_stream() -> Iterator[None]:
+    """Moves to a stream that graphs can capture, with the device idle before and after."""
+    import torch
 
     torch.cuda.synchronize()
     with torch.cuda.stream(capture_stream()):
-        call(operands[0])
-        rotation_us = replay_us(1, 1) * len(operands)
-        rotations = max(1, min(int(SHORTEST_SAMPLE_US / rotation_us), MAX_CALLS // len(operands)))
-        samples = min(max(int(PATIENCE_S * 1e6 / (rotation_us * rotations)), 3), SAMPLES)
-        us = replay_us(rotations, samples)
+        yield
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    return us
 
 
 @functools.cache

@@ -48,6 +48,7 @@ class Report:
     def __init__(self) -> None:
         self.ratios: dict[tuple[Target, bool], list[float | None]] = defaultdict(list)
         self.failures = 0
+        self.last_line = ""
 
     def compare(
         self,
@@ -57,7 +58,7 @@ class Report:
         peers: Mapping[str, Timing],
         untuned: bool = False,
         floor: Timing | None = None,
-    ) -> None:
+    ) -> float | None:
         """Records our time against the fastest peer, which counts as no less than `floor`."""
         for name, peer in peers.items():
             if None not in (ours.nnz, peer.nnz) and ours.nnz != peer.nnz:
@@ -79,6 +80,7 @@ class Report:
             f" [{name}: {timing.note}]" for name, timing in shown.items() if timing.note
         )
         self.record(targets, case, ratio, times + notes, untuned)
+        return ratio
 
     def record(
         self, targets: Iterable[Target], case: str, ratio: float | None, details: str, untuned: bool
@@ -86,7 +88,8 @@ class Report:
         for target in targets:
             self.ratios[target, untuned].append(ratio)
         factor = "-" if ratio is None else f"{ratio:.2f}x"
-        print(f"{case + '*' * untuned:<42}{factor:>7}  {details}", flush=True)
+        self.last_line = f"{case + '*' * untuned:<42}{factor:>7}  {details}"
+        print(self.last_line, flush=True)
 
     def summarize(self) -> None:
         print(f"\n{'* = untuned set':<58}cases    mean (target)   least (target)")

@@ -15,6 +15,7 @@ use sparsefuse_cli::timing::{
 
 use crate::dense_cases::{batched, multiply_files};
 use crate::matrices::Source;
+use crate::strided::{Pools, Strided};
 use crate::{Result, sparse_cases};
 
 /// A case, and how to time it.
@@ -39,6 +40,7 @@ enum Case {
         #[serde(default)]
         no_residual: bool,
     },
+    Strided(Box<Strided>),
     /// SwiGLU on dense weights.
     Gated {
         dtype: String,
@@ -104,29 +106,34 @@ enum Case {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Form {
+pub(crate) enum Form {
     Dense,
     Prepacked,
     Sparse24,
 }
 
+impl From<Form> for WeightForm {
+    fn from(form: Form) -> Self {
+        match form {
+            Form::Dense => Self::Dense,
+            Form::Prepacked => Self::Prepacked,
+            Form::Sparse24 => Self::Sparse24,
+        }
+    }
+}
+
 impl Request {
     /// Runs the case. Times are median microseconds, under the key `us`.
-    pub fn answer(self, device: &AnyDevice) -> Result<Value> {
+    pub fn answer(self, device: &AnyDevice, pools: &mut Pools) -> Result<Value> {
         let patience = Duration::try_from_secs_f64(self.patience_s)?;
         let method =
             Method { rotation_bytes: self.rotation_bytes, samples: self.samples, patience };
         Ok(match self.case {
             Case::Matmul { dtype, extents: [m, n, k], weights, fused, no_residual } => {
-                let weights = match weights {
-                    Form::Dense => WeightForm::Dense,
-                    Form::Prepacked => WeightForm::Prepacked,
-                    Form::Sparse24 => WeightForm::Sparse24,
-                };
                 let activation = if fused { Activation::Gelu } else { Activation::None };
                 let bare = MatmulCase::new(m, n, k);
                 let case = MatmulCase {
-                    weights,
+                    weights: weights.into(),
                     bias: fused,
                     activation,
                     residual: fused && !no_residual,
@@ -135,6 +142,7 @@ impl Request {
                 let timed = with_element!(dtype.parse()?, T => case.time::<T, _>(device, method)?);
                 json!({ "us": timed.median_us, "note": timed.kernel })
             }
+            Case::Strided(case) => case.answer(device, pools, self.samples)?,
             Case::Gated { dtype, extents: [m, n, k] } => {
                 let case = MatmulCase {
                     gated: true,

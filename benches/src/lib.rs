@@ -7,6 +7,7 @@ mod gemm_peer;
 pub mod matrices;
 mod names;
 mod sparse_cases;
+pub mod strided;
 
 /// A result whose error is only ever printed.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

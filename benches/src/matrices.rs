@@ -1,5 +1,6 @@
 //! The SpGEMM inputs: seeded families, and Matrix Market files.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use fastrand::Rng;
@@ -47,6 +48,24 @@ pub enum Source {
         /// The share of the columns that a long row has.
         density: f64,
     },
+    /// Each row draws its columns from a window: around the diagonal, or a block on it.
+    Local {
+        /// The number of rows.
+        rows: usize,
+        /// Draws for each row.
+        per_row: usize,
+        /// The window's columns.
+        width: usize,
+        /// Whether the window moves in steps of its width.
+        blocks: bool,
+    },
+    /// Any shape, with columns drawn uniformly.
+    Oblong {
+        /// The rows and the columns.
+        shape: [usize; 2],
+        /// Draws for each row.
+        per_row: usize,
+    },
     /// Trigram TF-IDF vectors of made-up company names. These have their own values.
     Names {
         /// The number of rows.
@@ -70,9 +89,19 @@ impl Source {
         let mut random = Rng::with_seed(1);
         let pattern = match *self {
             Self::Stencil { side, axes, diagonals } => stencil(side, axes, diagonals)?,
-            Self::Uniform { rows, per_row } => square(rows, |_, columns| {
-                columns.extend((0..per_row).map(|_| random.usize(..rows) as u32));
-            })?,
+            Self::Uniform { rows, per_row } => {
+                drawn([rows, rows], &mut random, |_| (per_row, 0..rows))?
+            }
+            Self::Local { rows, per_row, width, blocks } => {
+                drawn([rows, rows], &mut random, |row| {
+                    let start =
+                        if blocks { row - row % width } else { row.saturating_sub(width / 2) };
+                    (per_row, start..rows.min(start + width))
+                })?
+            }
+            Self::Oblong { shape, per_row } => {
+                drawn(shape, &mut random, |_| (per_row, 0..shape[1]))?
+            }
             Self::Rmat { scale, per_row } => rmat(scale, per_row, &mut random)?,
             Self::Hubs { shape: [rows, width], per_row, hubs, density } => {
                 by_rows([rows, width], |row, columns| {
@@ -122,6 +151,18 @@ fn lower_triangle(graph: &CsrMatrix<f64>) -> Result<CsrMatrix<f64>> {
         lower.sort_unstable();
         lower.dedup();
         columns.append(&mut lower);
+    })
+}
+
+/// `draws` says how many columns a row draws, and from where.
+fn drawn(
+    shape: [usize; 2],
+    random: &mut Rng,
+    draws: impl Fn(usize) -> (usize, Range<usize>),
+) -> Result<CsrMatrix<f64>> {
+    by_rows(shape, |row, columns| {
+        let (count, window) = draws(row);
+        columns.extend((0..count).map(|_| random.usize(window.clone()) as u32));
     })
 }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use sparsefuse::prelude::*;
 use sparsefuse_benches::Result;
 use sparsefuse_benches::cases::Request;
+use sparsefuse_benches::strided::Pools;
 
 fn main() {
     if let Err(error) = serve(&std::env::args().nth(1).unwrap_or_default()) {
@@ -19,9 +20,10 @@ fn serve(name: &str) -> Result<()> {
         _ => AnyDevice::open(name.parse()?)?,
     };
     reply(Ok(json!({ "name": device.name() })));
+    let mut pools = Pools::default();
     for line in std::io::stdin().lines() {
         let request = serde_json::from_str::<Request>(&line?);
-        reply(request.map_err(Into::into).and_then(|request| request.answer(device)));
+        reply(request.map_err(Into::into).and_then(|request| request.answer(device, &mut pools)));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 use sparsefuse::reference::{Product, decompress24, prune24};
 use sparsefuse::{
     Activation, Backend, Element, MatmulExt, Prepacked, Result, Shape, Sparse24, Sparse24Ext,
-    Tensor, Weights,
+    Tensor, View, Weights,
 };
 
 use super::{Method, NormalMatrix, sampled, wrong_result};
@@ -57,14 +57,19 @@ struct Operands<T> {
     residual: Option<NormalMatrix<T>>,
 }
 
-enum Stored<T: Element, D: Backend> {
-    Dense(Tensor<T, D>),
+/// `[N, K]` weights in one of the forms.
+pub enum Stored<'a, T: Element, D: Backend> {
+    /// Borrowed as they are.
+    Dense(View<'a, T, D>),
+    /// Reordered.
     Prepacked(Prepacked<T, D>),
+    /// Pruned.
     Sparse24(Sparse24<T, D>),
 }
 
-impl<T: Element, D: Backend> Stored<T, D> {
-    fn t(&self) -> Weights<'_, T, D> {
+impl<T: Element, D: Backend> Stored<'_, T, D> {
+    /// The right operand of a product.
+    pub fn t(&self) -> Weights<'_, T, D> {
         match self {
             Self::Dense(weights) => weights.t().into(),
             Self::Prepacked(weights) => weights.t(),
@@ -74,25 +79,26 @@ impl<T: Element, D: Backend> Stored<T, D> {
 }
 
 impl WeightForm {
-    fn store<T: Element, D: Backend>(
+    /// Brings dense `[N, K]` weights into this form.
+    pub fn of<'a, T: Element, D: Backend>(
         self,
-        device: &D,
-        weights: &NormalMatrix<T>,
-        copies: usize,
-    ) -> Result<Vec<Stored<T, D>>> {
-        if self == Self::Dense {
-            return Ok(weights
-                .upload_copies(device, copies)?
-                .into_iter()
-                .map(Stored::Dense)
-                .collect());
+        device: &'a D,
+        dense: View<'a, T, D>,
+    ) -> Result<Stored<'a, T, D>> {
+        match self {
+            Self::Dense => Ok(Stored::Dense(dense)),
+            Self::Prepacked => device.prepack(dense).map(Stored::Prepacked),
+            Self::Sparse24 => device.prune24(dense).run().map(Stored::Sparse24),
         }
-        let dense = weights.upload(device)?;
-        let convert = |_| match self {
-            Self::Sparse24 => device.prune24(&dense).run().map(Stored::Sparse24),
-            _ => device.prepack(&dense).map(Stored::Prepacked),
-        };
-        (0..copies).map(convert).collect()
+    }
+
+    /// `copies` of the weights in this form, from each of `dense` in turn.
+    fn copies_of<'a, T: Element, D: Backend>(
+        self,
+        dense: &'a [Tensor<T, D>],
+        copies: usize,
+    ) -> Result<Vec<Stored<'a, T, D>>> {
+        dense.iter().cycle().take(copies).map(|w| self.of(w.device(), w.view())).collect()
     }
 
     /// One row of the weights that the product uses.
@@ -136,10 +142,14 @@ impl MatmulCase<'_> {
         let elements = Shape::new(&[1 + usize::from(self.gated), n, k])?.count();
         let stored = if self.weights == WeightForm::Sparse24 { elements / 2 } else { elements };
         let copies = method.copies(stored.saturating_mul(size_of::<T>()));
-        let store = |weights| self.weights.store(device, weights, copies);
+        let uploads = if self.weights == WeightForm::Dense { copies } else { 1 };
+        let upload = |weights: &NormalMatrix<T>| weights.upload_copies(device, uploads);
+        let store = |dense| self.weights.copies_of(dense, copies);
 
-        let (x, weights) = (host.x.upload(device)?, store(&host.weights)?);
-        let gated_weights = host.gated_weights.as_ref().map(store).transpose()?;
+        let (x, dense) = (host.x.upload(device)?, upload(&host.weights)?);
+        let gated_dense = host.gated_weights.as_ref().map(upload).transpose()?;
+        let (weights, gated_weights) =
+            (store(&dense)?, gated_dense.as_deref().map(store).transpose()?);
         let bias =
             host.bias.as_ref().map(|bias| device.upload(&bias.to_vec()?, [n])).transpose()?;
         let residual = host.residual.as_ref().map(|matrix| matrix.upload(device)).transpose()?;

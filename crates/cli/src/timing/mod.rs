@@ -16,7 +16,7 @@ mod normal;
 mod prune;
 mod spgemm;
 
-pub use matmul::{MatmulCase, MatmulTiming, WeightForm};
+pub use matmul::{MatmulCase, MatmulTiming, Stored, WeightForm};
 pub use method::Method;
 pub use normal::NormalMatrix;
 pub use prune::{PruneTiming, time_prune};
