@@ -31,6 +31,7 @@ modules! {
     GEMM_F32_SM90 = "gemm_f32_sm90",
     GEMM_STREAM = "gemm_stream",
     GEMM_WIDE = "gemm_wide",
+    POINTWISE = "pointwise",
     REPACK = "repack",
     SPARSE24 = "sparse24",
 }

@@ -51,6 +51,7 @@ sources! {
         Repack = "common/repack",
         Scan = "common/scan",
         Cooperative = "gemm/cooperative",
+        Pointwise = "gemm/pointwise",
         Reduce = "gemm/reduce",
         Stream = "gemm/stream",
         Tiled = "gemm/tiled",

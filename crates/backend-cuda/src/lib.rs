@@ -18,6 +18,7 @@ mod device;
 mod driver;
 mod gemm;
 mod launch;
+mod pointwise;
 mod pool;
 mod sparse24;
 mod spgemm;

@@ -17,6 +17,7 @@ mod csr;
 mod device;
 mod gemm;
 mod pipelines;
+mod pointwise;
 mod sparse24;
 mod spgemm;
 mod strided;

@@ -3,13 +3,13 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::ops::{CsrOps, GemmOps, Sparse24Ops, SpgemmOps};
+use crate::ops::{CsrOps, GemmOps, PointwiseOps, Sparse24Ops, SpgemmOps};
 use crate::{Element, Error, Layout, Plain, Result, Shape, Tensor, View, ViewMut};
 
 /// The one bound that generic code needs: a device that runs all three products.
-pub trait Backend: GemmOps + Sparse24Ops + SpgemmOps + CsrOps {}
+pub trait Backend: GemmOps + PointwiseOps + Sparse24Ops + SpgemmOps + CsrOps {}
 
-impl<D: GemmOps + Sparse24Ops + SpgemmOps + CsrOps> Backend for D {}
+impl<D: GemmOps + PointwiseOps + Sparse24Ops + SpgemmOps + CsrOps> Backend for D {}
 
 /// A cheaply cloned handle to a device and its memory.
 pub trait Device: Clone + Debug + Send + Sync + 'static {

@@ -42,13 +42,13 @@ impl Axis {
 
 /// The extent of the dimension `depth` places before the last; missing ones count as 1.
 #[inline]
-fn extent_at(shape: &[usize], depth: usize) -> usize {
+pub(crate) fn extent_at(shape: &[usize], depth: usize) -> usize {
     shape.len().checked_sub(depth + 1).map_or(1, |axis| shape[axis])
 }
 
 /// The stride of that dimension, or 0 where it broadcasts.
 #[inline]
-fn stride_at(layout: Option<&Layout>, depth: usize) -> usize {
+pub(crate) fn stride_at(layout: Option<&Layout>, depth: usize) -> usize {
     match layout {
         Some(layout) if extent_at(layout.shape(), depth) > 1 => {
             layout.strides()[layout.shape().len() - 1 - depth]

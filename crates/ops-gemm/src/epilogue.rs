@@ -109,10 +109,15 @@ fn addend<'a, T: Element, D: Device>(
 /// Fails unless the output has the `expected` shape.
 #[inline]
 pub fn check_output(found: &Shape, expected: &Shape) -> Result<()> {
+    check_shape("out", found, expected)
+}
+
+#[inline]
+pub(crate) fn check_shape(operand: &'static str, found: &Shape, expected: &Shape) -> Result<()> {
     if found.iter().eq(expected.iter()) {
         return Ok(());
     }
-    Err(Error::invalid("out", format_args!("shape {found:?}"), format_args!("{expected:?}")))
+    Err(Error::invalid(operand, format_args!("shape {found:?}"), format_args!("{expected:?}")))
 }
 
 #[inline]

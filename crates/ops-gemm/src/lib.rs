@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backward;
 mod broadcast;
 pub mod epilogue;
 mod matmul;
@@ -11,6 +12,7 @@ mod prepacked;
 pub mod reference;
 mod terms;
 
+pub use backward::{Backward, Gradient, Saved};
 pub use matmul::Matmul;
 pub use prepacked::Prepacked;
 
@@ -28,7 +30,7 @@ pub trait MatmulExt: GemmOps {
         a: impl Into<View<'a, T, Self>>,
         b: impl Into<Weights<'a, T, Self>>,
     ) -> Matmul<'a, T, Self> {
-        Matmul::new(self, a.into(), b.into())
+        Matmul::new(terms::Terms::new(self, a.into(), b.into()))
     }
 
     /// The names that [`Matmul::kernel`] accepts on this device.
@@ -49,5 +51,5 @@ impl<D: GemmOps> MatmulExt for D {}
 
 /// The names that dense products need.
 pub mod prelude {
-    pub use crate::{Matmul, MatmulExt, Prepacked};
+    pub use crate::{Backward, Gradient, Matmul, MatmulExt, Prepacked, Saved};
 }

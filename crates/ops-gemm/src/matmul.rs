@@ -7,14 +7,14 @@ use crate::terms::{AsOutput, Terms};
 /// `activation(alpha·A·B + beta·C + bias) + residual`, ready for more terms or to run.
 #[must_use = "a product does nothing until it is run"]
 pub struct Matmul<'a, T: Element, D: GemmOps, O: Element = T> {
-    terms: Terms<'a, T, D>,
+    pub(crate) terms: Terms<'a, T, D>,
     output: AsOutput<T, O, D>,
 }
 
 impl<'a, T: Element, D: GemmOps> Matmul<'a, T, D> {
     #[inline]
-    pub(crate) fn new(device: &'a D, a: View<'a, T, D>, b: Weights<'a, T, D>) -> Self {
-        Self { terms: Terms::new(device, a, b), output: |out| GemmOutput::Same(out) }
+    pub(crate) fn new(terms: Terms<'a, T, D>) -> Self {
+        Self { terms, output: |out| GemmOutput::Same(out) }
     }
 
     /// Keeps the result of f16 or bf16 operands in f32. Other operands give an error when run.
@@ -140,7 +140,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     }
 
     #[inline]
-    fn launch(&self, out: ViewMut<'_, O, D>, earlier: Earlier) -> Result<()> {
+    pub(crate) fn launch(&self, out: ViewMut<'_, O, D>, earlier: Earlier) -> Result<()> {
         let shape = self.terms.check(earlier)?;
         self.terms
             .describe(&shape, out, self.output, earlier, |call| self.terms.device.launch_gemm(call))

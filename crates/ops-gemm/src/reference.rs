@@ -1,6 +1,6 @@
 //! The naive fused product, in f64. It defines what every kernel computes, and how closely.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 
 pub use sparsefuse_core::accuracy::Expected;
 use sparsefuse_core::accuracy::{Sum, accumulator_roundoff};
@@ -22,6 +22,38 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Silu => gated(sigmoid(x)),
         Activation::Sigmoid => sigmoid(x),
         Activation::Tanh => x.tanh(),
+    }
+}
+
+/// The derivative of `activation` at `x`, with its limit at either infinity. ReLU's is 0 at 0.
+///
+/// NaN gives NaN, except with no activation.
+///
+/// ```
+/// use sparsefuse_core::Activation;
+/// use sparsefuse_ops_gemm::reference::slope;
+///
+/// assert_eq!(slope(Activation::Sigmoid, 0.0), 0.25);
+/// ```
+pub fn slope(activation: Activation, x: f64) -> f64 {
+    // Every slope has reached its limit by here.
+    let x = x.clamp(-1e3, 1e3);
+    let sigmoid = |x: f64| activate(Activation::Sigmoid, x);
+    let bell = |x: f64| sigmoid(x) * sigmoid(-x);
+    match activation {
+        Activation::None => 1.0,
+        Activation::Relu if x.is_nan() => x,
+        Activation::Relu => f64::from(x > 0.0),
+        Activation::Gelu => {
+            libm::erfc(-x * FRAC_1_SQRT_2) / 2.0 + x * (-x * x / 2.0).exp() / TAU.sqrt()
+        }
+        Activation::GeluTanh => {
+            let scaled = |cubic: f64| 2.0 * FRAC_2_PI.sqrt() * (x + cubic * 0.044715 * x.powi(3));
+            sigmoid(scaled(1.0)) + scaled(3.0) * bell(scaled(1.0))
+        }
+        Activation::Silu => sigmoid(x) + x * bell(x),
+        Activation::Sigmoid => bell(x),
+        Activation::Tanh => 4.0 * bell(2.0 * x),
     }
 }
 
@@ -158,6 +190,16 @@ mod tests {
         let at_one = [1.0, 1.0, 0.841344746, 0.841191991, 0.731058579, 0.731058579, 0.761594156];
         for (activation, value) in Activation::ALL.into_iter().zip(at_one) {
             assert!((activate(activation, 1.0) - value).abs() < 1e-9, "{activation}");
+        }
+    }
+
+    #[test]
+    fn slopes_match_finite_differences() {
+        for activation in Activation::ALL {
+            for x in (-40..40).map(|step| f64::from(step) / 4.0 + 0.1) {
+                let rise = activate(activation, x + 1e-5) - activate(activation, x - 1e-5);
+                assert!((slope(activation, x) - rise / 2e-5).abs() < 1e-9, "{activation} at {x}");
+            }
         }
     }
 

@@ -161,6 +161,11 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
     }
 }
 
+/// `[.., K, N]`.
+pub(crate) fn weights_shape<T: Element, D: GemmOps>(weights: &Weights<'_, T, D>) -> Result<Shape> {
+    dense(weights).map_or_else(|| Shape::new(&form(weights).1), |view| Ok(view.shape()))
+}
+
 fn dense<'w, 'a, T: Element, D: GemmOps>(
     weights: &'w Weights<'a, T, D>,
 ) -> Option<&'w View<'a, T, D>> {

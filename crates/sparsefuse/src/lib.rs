@@ -104,7 +104,7 @@ pub use sparsefuse_ops_sparse::prelude::*;
 pub mod reference {
     pub use sparsefuse_core::accuracy::Expected;
     #[cfg(feature = "gemm")]
-    pub use sparsefuse_ops_gemm::reference::{Product, activate, activation_tolerance};
+    pub use sparsefuse_ops_gemm::reference::{Product, activate, activation_tolerance, slope};
     #[cfg(feature = "sparse")]
     pub use sparsefuse_ops_sparse::reference::{
         Filters, Ranking, decompress24, prune24, prune24_by, spgemm_row,

@@ -127,14 +127,27 @@ impl<V: Vector, const N: usize> Lanes<V, N> {
     #[inline(always)]
     fn gelu(self) -> Self {
         let (size, positive) = (self.abs(), self.at_least(self.constant(0.0)));
+        let near = (self.constant(-0.0) - size).mul_add(size.near_tail(), positive);
+        (size - self.constant(Self::PRECISION.tail_limit)).by_sign(near, positive)
+    }
+
+    /// The normal distribution's tail past a value that is not negative.
+    #[inline(always)]
+    pub fn normal_tail(self) -> Self {
+        let past = self - self.constant(Self::PRECISION.tail_limit);
+        past.by_sign(self.near_tail(), self.constant(0.0))
+    }
+
+    /// The same, up to `tail_limit` only.
+    #[inline(always)]
+    fn near_tail(self) -> Self {
         let root = match Self::PRECISION.tail_root_head {
-            Some(head) => size.horner(size.adapted(&head), Self::PRECISION.tail_root),
-            None => size.polynomial(Self::PRECISION.tail_root),
+            Some(head) => self.horner(self.adapted(&head), Self::PRECISION.tail_root),
+            None => self.polynomial(Self::PRECISION.tail_root),
         };
         let square = (root * root).in_order();
         let fourth = (square * square).in_order();
-        let near = (self.constant(-0.0) - size).mul_add((fourth * fourth).in_order(), positive);
-        (size - self.constant(Self::PRECISION.tail_limit)).by_sign(near, positive)
+        (fourth * fourth).in_order()
     }
 
     /// eˣ − 1 as 2ⁿ·(eʳ − 1) + (2ⁿ − 1), where x = n·ln 2 + r. It keeps its digits near 0.

@@ -7,6 +7,7 @@ use sparsefuse_core::DType;
 use super::copy::{Block, Copier};
 use super::epilogue::{Finish, Sums};
 use super::kernels::{Dot, Gather24, Outer, Permute24, Tile};
+use super::pointwise::{Apply, Patch};
 use crate::simd::{self, Bf16, F16, Grid, High16, LINE, Native, Portable};
 use crate::sparse24::Chunk;
 use crate::sparse24::kernels::{Emit, Expand, FindCrowded, Prune, Span};
@@ -52,6 +53,7 @@ pub struct KernelSet {
     pub permute24: Family,
     pub gather24: Family,
     pub finish: unsafe fn(&Sums),
+    pub pointwise: unsafe fn(&Patch),
 
     /// Elements to the sums' type.
     pub widen: unsafe fn(&Block),
@@ -127,6 +129,7 @@ macro_rules! kernel_sets {
                 run: $enter::<Gather24<$vector, $format, $rows, { $cells * LINE / size_of::<$vector>() }>>,
             }),*],
             finish: $enter::<Finish<$vector, $format>>,
+            pointwise: $enter::<Apply<$vector, $format>>,
             widen: $enter::<Copier<$vector, $format, Native>>,
             widen_bits: $enter::<Copier<$vector, $bits, Native>>,
             copy_bits: $enter::<Copier<$vector, $bits, $bits>>,

@@ -13,6 +13,7 @@ mod kernels;
 mod nest;
 mod packed;
 mod plan;
+mod pointwise;
 mod problem;
 mod small;
 mod split;

@@ -6,12 +6,14 @@
 mod csr;
 mod gemm;
 mod operand;
+mod pointwise;
 mod sparse24;
 mod spgemm;
 
 pub use csr::{CsrOps, CsrSum, PatternBuffers, ScaleRows, Spmm};
 pub use gemm::{Addend, Epilogue, Gating, Gemm, GemmOps, GemmOutput, GemmWeights, Packed};
 pub use operand::{Matrix, MatrixMut, Operand, Output, Placement, output_memory};
+pub use pointwise::{Pointwise, PointwiseOps};
 pub use sparse24::{Exchange, Ranking, Sparse24Ops};
 pub use spgemm::{
     Algorithm, CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, TopK, Transposed,

@@ -61,20 +61,27 @@ fn gemm<'a, T: Element, D: GemmOps>(
     })
 }
 
+pub(super) fn addend<'a, T: Element, D: Device>(
+    device: &D,
+    name: &'static str,
+    any: Addend<'a, T, AnyDevice>,
+) -> Result<Addend<'a, T, D>> {
+    match any {
+        Addend::Operand(any) => operand(device, name, &any).map(Addend::Operand),
+        Addend::Output => Ok(Addend::Output),
+    }
+}
+
 pub(super) fn epilogue<'a, T: Element, D: Device>(
     device: &D,
     Epilogue { alpha, beta, c, bias, activation, residual }: Epilogue<'a, T, AnyDevice>,
 ) -> Result<Epilogue<'a, T, D>> {
-    let addend = |name, any| match any {
-        Addend::Operand(any) => operand(device, name, &any).map(Addend::Operand),
-        Addend::Output => Ok(Addend::Output),
-    };
     Ok(Epilogue {
         alpha,
         beta,
-        c: c.map(|any| addend("c", any)).transpose()?,
+        c: c.map(|any| addend(device, "c", any)).transpose()?,
         bias: bias.map(|any| operand(device, "bias", &any)).transpose()?,
         activation,
-        residual: residual.map(|any| addend("residual", any)).transpose()?,
+        residual: residual.map(|any| addend(device, "residual", any)).transpose()?,
     })
 }

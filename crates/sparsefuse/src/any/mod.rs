@@ -21,6 +21,7 @@ mod buffer;
 mod csr;
 mod kind;
 mod matmul;
+mod pointwise;
 mod sparse24;
 mod spgemm;
 
