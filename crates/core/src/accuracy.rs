@@ -12,6 +12,14 @@ pub struct Sum {
 
 impl Sum {
     /// Adds one product.
+    ///
+    /// ```
+    /// # use sparsefuse_core::{DType, accuracy::*};
+    /// let mut sum = Sum::default();
+    /// sum.push(1.5);
+    /// sum.push(2.0);
+    /// assert_eq!(sum.expected(DType::F32).value, 3.5);
+    /// ```
     #[inline]
     pub fn push(&mut self, product: f64) {
         self.value += product;
@@ -23,6 +31,13 @@ impl Sum {
     ///
     /// Errors of random sign grow with √K. Those of tensor cores, which truncate, follow the sum's
     /// sign and grow with K. The worst case for every term, K·Σ|products|, would hide a lost term.
+    ///
+    /// ```
+    /// # use sparsefuse_core::{DType, accuracy::*};
+    /// let mut sum = Sum::default();
+    /// sum.push(1.0);
+    /// assert!(sum.expected(DType::F64).tolerance < sum.expected(DType::F32).tolerance);
+    /// ```
     pub fn expected(&self, dtype: DType) -> Expected {
         let (roundoff, terms) = (accumulator_roundoff(dtype), self.terms as f64);
         let random = roundoff * 4.0 * terms.sqrt() * self.magnitude;
@@ -31,6 +46,11 @@ impl Sum {
 }
 
 /// The relative error of one rounding in the type that sums products of `dtype`.
+///
+/// ```
+/// # use sparsefuse_core::{DType, accuracy::*};
+/// assert_eq!(accumulator_roundoff(DType::BF16), accumulator_roundoff(DType::F32));
+/// ```
 pub fn accumulator_roundoff(dtype: DType) -> f64 {
     if dtype == DType::F64 { f64::EPSILON / 2.0 } else { f64::from(f32::EPSILON) / 2.0 }
 }
@@ -46,11 +66,22 @@ pub struct Expected {
 
 impl Expected {
     /// Infinities and NaN have no tolerance.
+    ///
+    /// ```
+    /// # use sparsefuse_core::{DType, accuracy::*};
+    /// assert_eq!(Expected::new(f64::INFINITY, 0.1).tolerance, 0.0);
+    /// ```
     pub fn new(value: f64, tolerance: f64) -> Self {
         Self { value, tolerance: if value.is_finite() { tolerance } else { 0.0 } }
     }
 
     /// Whether `actual` is one rounding of a value within the tolerance. Subnormals may flush.
+    ///
+    /// ```
+    /// # use sparsefuse_core::{DType, accuracy::*};
+    /// let expected = Expected::new(1.0, 0.1);
+    /// assert!(expected.accepts(1.05f32) && !expected.accepts(1.2f32));
+    /// ```
     pub fn accepts<T: Element>(&self, actual: T) -> bool {
         if self.value.is_nan() {
             return actual.to_f64().is_nan();

@@ -33,6 +33,11 @@ impl Activation {
         [Self::None, Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu, Self::Sigmoid, Self::Tanh];
 
     /// The name that [`FromStr`] reads.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Activation::GeluTanh.name(), "gelu-tanh");
+    /// ```
     pub const fn name(self) -> &'static str {
         match self {
             Self::None => "none",

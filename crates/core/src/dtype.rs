@@ -23,6 +23,11 @@ impl DType {
     pub const ALL: [Self; 4] = [Self::F16, Self::BF16, Self::F32, Self::F64];
 
     /// Bytes per element.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(DType::BF16.size(), 2);
+    /// ```
     pub const fn size(self) -> usize {
         match self {
             Self::F16 | Self::BF16 => 2,
@@ -32,6 +37,11 @@ impl DType {
     }
 
     /// The Rust type's name.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(DType::BF16.name(), "bf16");
+    /// ```
     pub const fn name(self) -> &'static str {
         match self {
             Self::F16 => "f16",
@@ -112,12 +122,27 @@ pub trait Element: Plain + fmt::Display + PartialOrd {
     const DTYPE: DType;
 
     /// The nearest value of this type.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(<bf16 as Element>::from_f64(1.001), bf16::ONE);
+    /// ```
     fn from_f64(value: f64) -> Self;
 
     /// The same value, exactly.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(0.5f32.to_f64(), 0.5);
+    /// ```
     fn to_f64(self) -> f64;
 
     /// The bits with the sign cleared. They order values by magnitude, with NaN above infinity.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert!((-2.0f32).magnitude_bits() > 1.0f32.magnitude_bits());
+    /// ```
     fn magnitude_bits(self) -> u64;
 }
 

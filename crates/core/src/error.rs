@@ -39,12 +39,22 @@ pub enum Error {
 
 impl Error {
     /// An [`Error::Invalid`].
+    ///
+    /// ```
+    /// # use sparsefuse_core::{Error, try_filled};
+    /// assert_eq!(Error::invalid("bias", 3, 4).to_string(), "bias: found 3, expected 4");
+    /// ```
     #[cold]
     pub fn invalid(operand: &'static str, found: impl Display, expected: impl Display) -> Self {
         Self::Invalid { operand, found: found.to_string(), expected: expected.to_string() }
     }
 
     /// An [`Error::OutOfMemory`] for `len` values of `T`.
+    ///
+    /// ```
+    /// # use sparsefuse_core::{Error, try_filled};
+    /// assert_eq!(Error::out_of_memory::<f32>(10), Error::OutOfMemory { bytes: 40 });
+    /// ```
     #[cold]
     pub fn out_of_memory<T>(len: usize) -> Self {
         Self::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) }
@@ -52,6 +62,12 @@ impl Error {
 }
 
 /// `vec![value; len]` that reports exhausted memory instead of aborting.
+///
+/// ```
+/// # use sparsefuse_core::{Error, try_filled};
+/// assert_eq!(try_filled(7, 2), Ok(vec![7, 7]));
+/// assert!(try_filled(7, usize::MAX).is_err());
+/// ```
 pub fn try_filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| Error::out_of_memory::<T>(len))?;

@@ -11,12 +11,25 @@ pub struct Layout {
 
 impl Layout {
     /// Row-major with no gaps, from the buffer's first element.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Layout::packed([2, 3])?, Layout::strided([2, 3], [3, 1])?);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn packed(shape: impl AsRef<[usize]>) -> Result<Self> {
         Ok(Shape::new(shape.as_ref())?.into())
     }
 
     /// Any strides. A stride of 0 repeats an operand along that dimension.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// let column_major = Layout::strided([2, 3], [1, 2])?;
+    /// assert_eq!(column_major, Layout::packed([3, 2])?.t());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn strided(shape: impl AsRef<[usize]>, strides: impl AsRef<[usize]>) -> Result<Self> {
         let (mut layout, strides) = (Self::packed(shape)?, strides.as_ref());
         if strides.len() != layout.shape.len() {
@@ -28,12 +41,25 @@ impl Layout {
     }
 
     /// The same layout, starting `offset` elements into the buffer.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// let last_two_of_four_rows = Layout::packed([2, 3])?.at(6);
+    /// assert_eq!(last_two_of_four_rows.offset(), 6);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     pub fn at(self, offset: usize) -> Self {
         Self { offset, ..self }
     }
 
     /// The last two dimensions swapped. Vectors and scalars stay as they are.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Layout::packed([5, 2, 3])?.t(), Layout::strided([5, 3, 2], [6, 1, 3])?);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     #[inline]
     pub fn t(mut self) -> Self {
@@ -45,24 +71,49 @@ impl Layout {
     }
 
     /// The extents.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(*Layout::packed([2, 3])?.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn shape(&self) -> &Shape {
         &self.shape
     }
 
     /// The distance between neighbours along each dimension.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Layout::packed([5, 2, 3])?.strides(), [6, 3, 1]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.shape.len()]
     }
 
     /// The index of the first element.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Layout::packed([2, 3])?.offset(), 0);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn offset(&self) -> usize {
         self.offset
     }
 
     /// The extents and placement of a two-dimensional layout; an error names `operand` otherwise.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Layout::packed([2, 3])?.as_matrix("x")?.0, [2, 3]);
+    /// assert!(Layout::packed([6])?.as_matrix("x").is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn as_matrix(&self, operand: &'static str) -> Result<([usize; 2], Placement)> {
         let (&[rows, columns], &[row, column]) = (&*self.shape, self.strides()) else {
             let found = format_args!("shape {:?}", self.shape);

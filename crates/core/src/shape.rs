@@ -18,6 +18,13 @@ impl Shape {
     pub(crate) const EMPTY: Self = Self { extents: [0; MAX_RANK], rank: 1 };
 
     /// Fails past [`MAX_RANK`] dimensions, or if the non-zero extents multiply past `isize::MAX`.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Shape::new(&[2, 3])?, [2, 3]);
+    /// assert!(Shape::new(&[1; 7]).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn new(extents: &[usize]) -> Result<Self> {
         let rank = extents.len();
@@ -38,6 +45,12 @@ impl Shape {
     }
 
     /// The number of elements.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// assert_eq!(Shape::new(&[2, 3])?.count(), 6);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     pub fn count(&self) -> usize {
         self.iter().product()

@@ -16,21 +16,49 @@ impl<'a, T: Element, D: Device> View<'a, T, D> {
     }
 
     /// The borrowed memory.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.view(&[1.0f32, 2.0], Layout::packed([1])?)?.memory(), [1.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory(&self) -> &'a D::Memory<T> {
         self.memory
     }
 
     /// Where the elements lie.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([2, 3])?.t().layout().strides(), [1, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
     /// The extents.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([2, 3])?.view().shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> Shape {
         *self.layout.shape()
     }
 
     /// The last two dimensions swapped.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([5, 2, 3])?.view().t().shape(), [5, 3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     #[inline]
     pub fn t(self) -> Self {
@@ -80,16 +108,37 @@ impl<'a, T: Element, D: Device> ViewMut<'a, T, D> {
     }
 
     /// Where the elements lie.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([2, 3])?.view_mut().layout().strides(), [3, 1]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
 
     /// The extents.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([2, 3])?.view_mut().shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> Shape {
         *self.layout.shape()
     }
 
     /// The last two dimensions swapped.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert_eq!(dev.zeros::<f32>([2, 3])?.view_mut().t().shape(), [3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[must_use]
     #[inline]
     pub fn t(self) -> Self {

@@ -24,6 +24,15 @@ pub trait MatmulExt: GemmOps {
     /// Starts the product of `a`, `[.., M, K]`, and `b`, `[.., K, N]`. Leading dimensions broadcast.
     ///
     /// For `[N, K]` weights, dense, prepacked or 2:4, pass `weights.t()`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let x = dev.upload(&[1.0f32, 2.0, 3.0, 4.0], [2, 1, 2])?; // two batches of one row
+    /// let w = dev.upload(&[10.0, 1.0], [1, 2])?;
+    /// assert_eq!(dev.matmul(&x, w.t()).run()?.to_vec()?, [12.0, 34.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[inline]
     fn matmul<'a, T: Element>(
         &'a self,
@@ -34,11 +43,25 @@ pub trait MatmulExt: GemmOps {
     }
 
     /// The names that [`Matmul::kernel`] accepts on this device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// assert!(Cpu::new().matmul_kernels().contains(&"portable-outer"));
+    /// ```
     fn matmul_kernels(&self) -> Vec<&'static str> {
         self.gemm_kernels()
     }
 
     /// Copies `[N, K]` weights into the order that this device multiplies fastest.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let (x, w) = (dev.upload(&[1.0f32, 2.0], [1, 2])?, dev.upload(&[3.0, 4.0], [1, 2])?);
+    /// let packed = dev.prepack(&w)?;
+    /// assert_eq!(dev.matmul(&x, packed.t()).run()?.to_vec()?, [11.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn prepack<'a, T: Element>(
         &self,
         weights: impl Into<View<'a, T, Self>>,

@@ -10,6 +10,12 @@ use sparsefuse_core::{Activation, DType};
 const STEEPEST_SLOPE: f64 = 1.2;
 
 /// `activation(x)`, with its limit at either infinity and NaN for NaN.
+///
+/// ```
+/// # use sparsefuse_core::prelude::*;
+/// # use sparsefuse_ops_gemm::reference::*;
+/// assert_eq!(activate(Activation::Sigmoid, 0.0), 0.5);
+/// ```
 pub fn activate(activation: Activation, x: f64) -> f64 {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let gated = |gate: f64| if gate == 0.0 { 0.0 } else { x * gate };
@@ -58,6 +64,12 @@ pub fn slope(activation: Activation, x: f64) -> f64 {
 }
 
 /// The error that a kernel's `activation` may have at `x`: ε·max(1, |x|).
+///
+/// ```
+/// # use sparsefuse_core::prelude::*;
+/// # use sparsefuse_ops_gemm::reference::*;
+/// assert_eq!(activation_tolerance(DType::F16, Activation::Gelu, 2.0), 2.0 / 2048.0);
+/// ```
 pub fn activation_tolerance(dtype: DType, activation: Activation, x: f64) -> f64 {
     if matches!(activation, Activation::None | Activation::Relu) || !x.is_finite() {
         return 0.0;
@@ -110,6 +122,13 @@ pub struct Product<'a> {
 
 impl<'a> Product<'a> {
     /// The product with no epilogue.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// # use sparsefuse_ops_gemm::reference::*;
+    /// let product = Product::new(DType::F32, [1, 1, 2], &[1.0, 2.0], &[3.0, 4.0]);
+    /// assert!(product.element(0, 0).accepts(11.0f32));
+    /// ```
     pub fn new(dtype: DType, extents: [usize; 3], a: &'a [f64], weights: &'a [f64]) -> Self {
         Self {
             dtype,
@@ -129,6 +148,13 @@ impl<'a> Product<'a> {
 
     /// Every element of the result, row-major.
     ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// # use sparsefuse_ops_gemm::reference::*;
+    /// let product = Product::new(DType::F32, [2, 1, 1], &[1.0, 2.0], &[3.0]);
+    /// assert!(product.elements().iter().zip([3.0f32, 6.0]).all(|(want, got)| want.accepts(got)));
+    /// ```
+    ///
     /// # Panics
     ///
     /// If an array is shorter than the extents say.
@@ -138,6 +164,13 @@ impl<'a> Product<'a> {
     }
 
     /// One element of the result.
+    ///
+    /// ```
+    /// # use sparsefuse_core::prelude::*;
+    /// # use sparsefuse_ops_gemm::reference::*;
+    /// let product = Product::new(DType::F32, [2, 1, 1], &[1.0, 2.0], &[3.0]);
+    /// assert_eq!(product.element(1, 0).value, 6.0);
+    /// ```
     ///
     /// # Panics
     ///

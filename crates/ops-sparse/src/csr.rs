@@ -38,37 +38,95 @@ impl<T: Element, D: Device> Csr<T, D> {
     }
 
     /// The device that holds the matrix.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.device().name(), dev.name());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn device(&self) -> &D {
         &self.device
     }
 
     /// Rows and columns.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.pattern.shape
     }
 
     /// The number of stored entries.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.nnz(), 2);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn nnz(&self) -> usize {
         self.pattern.nnz
     }
 
     /// The device memory that starts with the `rows + 1` offsets.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(dev.download(matrix.offsets(), 3)?, [0, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn offsets(&self) -> &D::Memory<u64> {
         self.pattern.arrays().offsets
     }
 
     /// The device memory that starts with the [`nnz`](Self::nnz) columns.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(dev.download(matrix.columns(), matrix.nnz())?, [2, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn columns(&self) -> &D::Memory<u32> {
         self.pattern.arrays().columns
     }
 
     /// The device memory that starts with the [`nnz`](Self::nnz) values.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(dev.download(matrix.values(), matrix.nnz())?, [5.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn values(&self) -> &D::Memory<T> {
         self.values.borrow()
     }
 
     /// Replaces the values with one from the host for each entry, in the order of
     /// [`CsrMatrix::values`]. Plans go on accepting the matrix.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// let mut matrix = dev.upload_csr(&matrix)?;
+    /// matrix.set_values(&[1.0, 2.0])?;
+    /// assert_eq!(matrix.to_host()?.values(), [1.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn set_values(&mut self, values: &[T]) -> Result<()> {
         if values.len() != self.nnz() {
             return Err(wrong_values(values.len(), self.nnz()));
@@ -77,16 +135,40 @@ impl<T: Element, D: Device> Csr<T, D> {
     }
 
     /// The matrix as an operand. `&matrix` converts to the same.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.view().shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn view(&self) -> CsrView<'_, T, D> {
         CsrView { pattern: self.pattern.view(), values: self.values() }
     }
 
     /// The transpose as an operand, with no copy.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.t().shape(), [3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(&self) -> CsrView<'_, T, D> {
         self.view().t()
     }
 
     /// Waits for the device and copies the matrix to the host.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(matrix.to_host()?.values(), [5.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn to_host(&self) -> Result<CsrMatrix<T>> {
         Ok(CsrMatrix {
             shape: self.shape(),
@@ -142,16 +224,40 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
     }
 
     /// Rows and columns.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let view = dev.view_csr([2, 3], &[0, 1, 2], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(view.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.pattern.shape()
     }
 
     /// The number of stored entries.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let view = dev.view_csr([2, 3], &[0, 1, 2], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(view.nnz(), 2);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn nnz(&self) -> usize {
         self.pattern.stored.nnz
     }
 
     /// The transpose, with no copy. A product that takes it transposes the arrays on the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let view = dev.view_csr([2, 3], &[0, 1, 2], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(view.t().shape(), [3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(mut self) -> Self {
         self.pattern.transposed ^= true;
         self
@@ -159,6 +265,15 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
 
     /// The same pattern with values from other device memory, in the order in which the entries
     /// are stored. Nothing is copied or read back, and plans go on accepting the matrix.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let view = dev.view_csr([2, 3], &[0, 1, 2], &[2, 0], &[5.0, 7.0])?;
+    /// let ones = view.with_values(&[1.0, 1.0])?;
+    /// assert_eq!(dev.spgemm(view, ones.t()).run()?.to_host()?.values(), [5.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn with_values(self, values: &'a D::Memory<T>) -> Result<Self> {
         if D::capacity(values) < self.nnz() {
             return Err(wrong_values(D::capacity(values), self.nnz()));

@@ -13,6 +13,13 @@ impl<T: Element> CsrMatrix<T> {
     /// Checks the arrays, then sorts each row by column and sums repeated columns.
     ///
     /// Rows and columns number at most `u32::MAX` each.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::new([1, 3], vec![0, 3], vec![2, 0, 2], vec![1.0, 2.0, 4.0])?;
+    /// assert_eq!((matrix.columns(), matrix.values()), (&[0, 2][..], &[2.0, 5.0][..]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new(
         shape: [usize; 2],
         offsets: Vec<u64>,
@@ -40,36 +47,85 @@ impl<T: Element> CsrMatrix<T> {
     }
 
     /// Rows and columns.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
     /// The number of stored entries.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.nnz(), 2);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn nnz(&self) -> usize {
         self.columns.len()
     }
 
     /// Where each row starts, and then [`nnz`](Self::nnz).
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.offsets(), [0, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn offsets(&self) -> &[u64] {
         &self.offsets
     }
 
     /// Each entry's column.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.columns(), [2, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn columns(&self) -> &[u32] {
         &self.columns
     }
 
     /// Each entry's value.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.values(), [5.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn values(&self) -> &[T] {
         &self.values
     }
 
     /// The offsets, columns and values, with no copy.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.into_parts(), (vec![0, 1, 2], vec![2, 0], vec![5.0, 7.0]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn into_parts(self) -> (Vec<u64>, Vec<u32>, Vec<T>) {
         (self.offsets, self.columns, self.values)
     }
 
     /// The transpose, by a counting sort.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(matrix.transpose()?.into_parts(), (vec![0, 1, 1, 2], vec![1, 0], vec![7.0, 5.0]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn transpose(&self) -> Result<Self> {
         let [rows, width] = self.shape;
         let spans = self.offsets.array_windows().zip(0..u32::MAX);

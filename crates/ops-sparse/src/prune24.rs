@@ -26,11 +26,29 @@ impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
     /// Ranks by `|weight · scale|`, with one of `[K]` scales per input.
     ///
     /// With the norm of each input over a calibration text, this is the Wanda method.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let w24 = dev.prune24(&w).column_scales(&dev.upload(&[1.0, 1.0, 1.0, 8.0], [4])?).run()?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [0.0, -3.0, 0.0, 0.5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn column_scales(self, scales: impl Into<View<'a, f32, D>>) -> Self {
         Self { by: By::ColumnScales(scales.into()), ..self }
     }
 
     /// Keeps the two highest of each group's `[N, K]` scores. NaN ranks highest.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let w24 = dev.prune24(&w).scores(&dev.upload(&[4.0, 1.0, 3.0, 2.0], [1, 4])?).run()?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [1.0, 0.0, 2.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn scores(self, scores: impl Into<View<'a, f32, D>>) -> Self {
         Self { by: By::Scores(scores.into()), ..self }
     }
@@ -38,11 +56,28 @@ impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
     /// Keeps the weights where the `[N, K]` mask is not zero, and no others.
     ///
     /// A group with over two such positions is an error, so running waits for the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let w24 = dev.prune24(&w).mask(&dev.upload(&[1.0, 0.0, 0.0, 0.0], [1, 4])?).run()?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [1.0, 0.0, 0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn mask(self, mask: impl Into<View<'a, T, D>>) -> Self {
         Self { by: By::Mask(mask.into()), ..self }
     }
 
     /// Queues the pruning into new storage.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// assert_eq!(dev.export24(&dev.prune24(&w).run()?)?.values(), [-3.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Sparse24<T, D>> {
         let weights = Matrix::new("weights", self.weights)?;
         let ranking = self.ranking(weights.shape)?;
@@ -50,6 +85,16 @@ impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
     }
 
     /// Queues the pruning into `out`, replacing its values and its pattern.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let mut w24 = dev.prune24(&w).run()?;
+    /// dev.prune24(&dev.upload(&[9.0, 1.0, 2.0, 8.0], [1, 4])?).run_into(&mut w24)?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [9.0, 0.0, 0.0, 8.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run_into(&self, out: &mut Sparse24<T, D>) -> Result<()> {
         let weights = Matrix::new("weights", self.weights)?;
         check_shape("out", &out.shape(), weights.shape)?;

@@ -25,11 +25,26 @@ pub enum Ranking<'a, T> {
 }
 
 /// Keeps the two largest magnitudes in each group of four of row-major `[N, K]` weights.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// assert_eq!(prune24(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?.values(), [-3.0, 2.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn prune24<T: Element>(weights: &[T], shape: [usize; 2]) -> Result<Sparse24Matrix<T>> {
     prune24_by(weights, shape, Ranking::Magnitude)
 }
 
 /// Keeps the two highest ranks in each group of four of row-major `[N, K]` weights.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let ranking = Ranking::Scores(&[4.0, 1.0, 3.0, 2.0]);
+/// assert_eq!(prune24_by(&[1.0f32, -3.0, 2.0, 0.5], [1, 4], ranking)?.values(), [1.0, 2.0]);
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// # Panics
 ///
@@ -89,6 +104,14 @@ fn score_rank(score: f64) -> i64 {
 }
 
 /// The row-major `[N, K]` form of `weights`, with +0 at pruned positions.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+/// assert_eq!(decompress24(&weights), [0.0, -3.0, 2.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn decompress24<T: Element>(weights: &Sparse24Matrix<T>) -> Vec<T> {
     let [n, k] = weights.shape;
     let mut dense = vec![T::default(); n * k];
@@ -105,6 +128,15 @@ pub fn decompress24<T: Element>(weights: &Sparse24Matrix<T>) -> Vec<T> {
 }
 
 /// The entries of one row of `a · b` by rising column, with none dropped.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// let (column, expected) = spgemm_row(&matrix, &matrix.transpose()?, 1)[0];
+/// assert!(column == 1 && expected.accepts(49.0));
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// # Panics
 ///
@@ -145,6 +177,16 @@ pub struct Filters {
 impl Filters {
     /// Filters one row of a product, given by rising column, with its values already rounded.
     /// `mask` holds the columns of the mask's row.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_ops_sparse::reference::*;
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// let mut row = spgemm_row(&matrix, &matrix.transpose()?, 1);
+    /// Filters { skip_diagonal: true, ..Filters::default() }.apply(1, None, &mut row);
+    /// assert!(row.is_empty());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn apply(&self, row: usize, mask: Option<&[u32]>, entries: &mut Vec<(u32, Expected)>) {
         entries.retain(|&(column, Expected { value, .. })| {
             let dropped = [

@@ -11,11 +11,28 @@ pub struct Sparse24<T: Element, D: Sparse24Ops>(pub(crate) D::Packed24<T>);
 
 impl<T: Element, D: Sparse24Ops> Sparse24<T, D> {
     /// `[N, K]`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// assert_eq!(dev.prune24(&w).run()?.shape(), [1, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.0.shape()
     }
 
     /// The `[K, N]` transpose, as the right operand of `matmul`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let (x, w24) = (dev.upload(&[1.0; 4], [1, 4])?, dev.prune24(&w).run()?);
+    /// assert_eq!(dev.matmul(&x, w24.t()).run()?.to_vec()?, [-1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(&self) -> Weights<'_, T, D> {
         Weights::Sparse24(&self.0)
     }
@@ -32,6 +49,15 @@ pub trait Sparse24Ext: Sparse24Ops {
     /// Starts pruning `[N, K]` weights to the two largest magnitudes of each group of four.
     ///
     /// NaN outranks infinity, and the lower index wins a tie. Kept values keep their bits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let w24 = dev.prune24(&w).run()?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [0.0, -3.0, 2.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn prune24<'a, T: Element>(
         &'a self,
         weights: impl Into<View<'a, T, Self>>,
@@ -40,6 +66,14 @@ pub trait Sparse24Ext: Sparse24Ops {
     }
 
     /// Packs weights that are already 2:4. A group with over two non-zeros is an error. Waits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// assert!(dev.compress24(&dev.upload(&[0.0f32, -3.0, 2.0, 0.0], [1, 4])?).is_ok());
+    /// assert!(dev.compress24(&dev.upload(&[1.0f32, -3.0, 2.0, 0.0], [1, 4])?).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     fn compress24<'a, T: Element>(
         &self,
         weights: impl Into<View<'a, T, Self>>,
@@ -52,6 +86,16 @@ pub trait Sparse24Ext: Sparse24Ops {
 
     /// Queues a copy of `[N, K]` `weights` into the positions that `out` keeps, as after a step of
     /// fine-tuning. The pattern stays, and the weights at other positions are ignored.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let mut w24 = dev.prune24(&w).run()?;
+    /// dev.refill24(&dev.upload(&[9.0, 1.0, 2.0, 9.0], [1, 4])?, &mut w24)?;
+    /// assert_eq!(dev.decompress24(&w24)?.to_vec()?, [0.0, 1.0, 2.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn refill24<'a, T: Element>(
         &self,
         weights: impl Into<View<'a, T, Self>>,
@@ -63,6 +107,14 @@ pub trait Sparse24Ext: Sparse24Ops {
     }
 
     /// Queues the dense form of `weights`, with +0 at pruned positions, into a new tensor.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(dev.decompress24(&dev.import24(&weights)?)?.to_vec()?, [0.0, -3.0, 2.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn decompress24<T: Element>(&self, weights: &Sparse24<T, Self>) -> Result<Tensor<T, Self>> {
         let shape = Shape::new(&weights.shape())?;
         let mut out = Tensor::from_buffer(self, self.allocate(shape.count())?, shape)?;
@@ -71,6 +123,15 @@ pub trait Sparse24Ext: Sparse24Ops {
     }
 
     /// Queues the dense form of `weights` into `out`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let mut w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// dev.decompress24_into(&dev.prune24(&w).run()?, &mut w)?;
+    /// assert_eq!(w.to_vec()?, [0.0, -3.0, 2.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn decompress24_into<'o, T: Element>(
         &self,
         weights: &Sparse24<T, Self>,
@@ -82,12 +143,29 @@ pub trait Sparse24Ext: Sparse24Ops {
     }
 
     /// Copies weights in the exchange format to the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(dev.export24(&dev.import24(&weights)?)?, weights);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn import24<T: Element>(&self, weights: &Sparse24Matrix<T>) -> Result<Sparse24<T, Self>> {
         let Sparse24Matrix { shape, values, metadata } = weights;
         self.pack_exchange(Exchange { shape: *shape, values, metadata }).map(Sparse24)
     }
 
     /// Waits for the device and copies `weights` to the host in the exchange format.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let w = dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?;
+    /// let exported = dev.export24(&dev.prune24(&w).run()?)?;
+    /// assert_eq!(exported.into_parts(), (vec![-3.0, 2.0], vec![0b0110]));
+    /// # Ok::<(), Error>(())
+    /// ```
     fn export24<T: Element>(&self, weights: &Sparse24<T, Self>) -> Result<Sparse24Matrix<T>> {
         let (values, metadata) = self.unpack_exchange(&weights.0)?;
         Ok(Sparse24Matrix { shape: weights.shape(), values, metadata })

@@ -14,6 +14,14 @@ pub struct Sparse24Matrix<T> {
 
 impl<T: Element> Sparse24Matrix<T> {
     /// Checks the lengths, that each mask has two bits, and that kept positions past K hold zero.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(weights.shape(), [1, 4]); // 0, -3, 2, 0
+    /// assert!(Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0111]).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new(shape: [usize; 2], values: Vec<T>, metadata: Vec<u32>) -> Result<Self> {
         Shape::new(&shape)?;
         let [n, k] = shape;
@@ -35,21 +43,49 @@ impl<T: Element> Sparse24Matrix<T> {
     }
 
     /// `[N, K]`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(weights.shape(), [1, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
     /// The kept values, `[N, 2·⌈K/4⌉]`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(weights.values(), [-3.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn values(&self) -> &[T] {
         &self.values
     }
 
     /// The masks, `[N, ⌈K/32⌉]`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(weights.metadata(), [0b0110]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn metadata(&self) -> &[u32] {
         &self.metadata
     }
 
     /// The values and the metadata, with no copy.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// assert_eq!(weights.into_parts(), (vec![-3.0, 2.0], vec![0b0110]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn into_parts(self) -> (Vec<T>, Vec<u32>) {
         (self.values, self.metadata)
     }

@@ -122,6 +122,14 @@ impl<'a, T: Element, D: SpgemmOps> RowBlocks<'a, T, D> {
     }
 
     /// The rows and columns of the whole product.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).blocks()?.shape(), [2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.product.shape()
     }
@@ -131,6 +139,14 @@ impl<'a, T: Element, D: SpgemmOps> RowBlocks<'a, T, D> {
     /// This takes a pass over the remaining blocks. Those that fit in half the budget are kept for
     /// the iterator. The others are counted, which with a filter by value or by rank means that
     /// they are computed twice.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).keep_above(0.0).blocks()?.nnz()?, 2);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn nnz(&mut self) -> Result<u64> {
         self.nnz_within(u64::MAX)
     }

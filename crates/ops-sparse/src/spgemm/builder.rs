@@ -31,6 +31,15 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     }
 
     /// Forces one accumulator for every row.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let c = dev.spgemm(a, a.t()).algorithm(Algorithm::Hash).run()?;
+    /// assert_eq!(c.to_host()?.values(), [1.0, -2.0, -2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
         self.options.algorithm = algorithm;
         self
@@ -54,30 +63,73 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     }
 
     /// Drops the entries whose column equals their row.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).skip_diagonal().run()?.to_host()?.values(), [-2.0, -2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn skip_diagonal(mut self) -> Self {
         self.options.skip_diagonal = true;
         self
     }
 
     /// Drops the entries whose column is less than their row. The diagonal stays.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let c = dev.spgemm(a, a.t()).upper_triangle().run()?;
+    /// assert_eq!(c.to_host()?.values(), [1.0, -2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn upper_triangle(mut self) -> Self {
         self.options.upper_triangle = true;
         self
     }
 
     /// Drops entries whose magnitude is below `tolerance`. NaN stays.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let c = dev.spgemm(a, a.t()).drop_tolerance(2.0).run()?;
+    /// assert_eq!(c.to_host()?.values(), [-2.0, -2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn drop_tolerance(mut self, tolerance: f64) -> Self {
         self.options.drop_tolerance = tolerance;
         self
     }
 
     /// Drops entries that are zero, of either sign.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 2], &[0, 2, 4], &[0, 1, 0, 1], &[1.0, 1.0, 1.0, -1.0])?;
+    /// assert_eq!(dev.spgemm(a, a).run()?.nnz(), 4);
+    /// assert_eq!(dev.spgemm(a, a).drop_zeros().run()?.nnz(), 2);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn drop_zeros(mut self) -> Self {
         self.options.drop_zeros = true;
         self
     }
 
     /// Keeps only the entries that are greater than `threshold`, or NaN.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).keep_above(1.0).run()?.to_host()?.values(), [4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn keep_above(mut self, threshold: f64) -> Self {
         self.options.keep_above = Some(threshold);
         self
@@ -101,6 +153,15 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     }
 
     /// As [`top_k`](Self::top_k), which it replaces, but ignores the sign.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let c = dev.spgemm(a, a.t()).top_k_by_magnitude(1).run()?;
+    /// assert_eq!(c.to_host()?.values(), [-2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn top_k_by_magnitude(mut self, k: usize) -> Self {
         (self.options.top_k, self.options.by_magnitude) = (Some(k), true);
         self
@@ -108,6 +169,14 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
 
     /// Limits the scratch that does not grow with the rows. The least is 1 MiB. The default is
     /// 256 MB, or a quarter of the memory budget if that is less.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).scratch_budget(1 << 20).run()?.nnz(), 4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
         self.options.scratch_budget = Some(bytes);
         self
@@ -117,6 +186,15 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     /// [`Error::OutOfMemory`], and [`blocks`](Self::blocks) cuts it to fit.
     ///
     /// Scratch and the transposes of operands come on top.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let refused = dev.spgemm(a, a.t()).memory_budget(16).run();
+    /// assert!(matches!(refused, Err(Error::OutOfMemory { .. })));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.options.memory_budget = Some(bytes);
         self
@@ -143,6 +221,14 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     }
 
     /// Computes the product. Waits for the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).run()?.to_host()?.values(), [1.0, -2.0, -2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Csr<T, D>> {
         self.product()?.run()
     }
@@ -151,6 +237,14 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
     /// by value and by rank are left out. Waits for the device.
     ///
     /// An entry takes `4 + size_of::<T>()` bytes, and a row 8.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).upper_triangle().count()?, 3);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn count(&self) -> Result<u64> {
         self.product()?.count()
     }
@@ -179,6 +273,16 @@ impl<'a, T: Element, D: SpgemmOps, const N: usize> Spgemm<'a, T, D, N> {
 
     /// Analyses the structure once, for products of other values with the same patterns. Filters by
     /// value or by rank are errors. Waits for the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut plan = dev.spgemm(a, a.t()).plan()?;
+    /// let b = a.with_values(&[2.0, 3.0])?;
+    /// assert_eq!(plan.run(b, b.t())?.to_host()?.values(), [4.0, 6.0, 6.0, 9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn plan(&self) -> Result<SpgemmPlan<T, D, N>> {
         self.check()?;
         if let Some(filter) = self.options.filter_on_values() {

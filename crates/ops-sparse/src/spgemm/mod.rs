@@ -19,6 +19,14 @@ use crate::{Csr, CsrMatrix, CsrView};
 /// The CSR calls, on every device.
 pub trait SpgemmExt: SpgemmOps {
     /// Copies a matrix to the device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(dev.upload_csr(&matrix)?.to_host()?, matrix);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn upload_csr<T: Element>(&self, matrix: &CsrMatrix<T>) -> Result<Csr<T, Self>> {
         Csr::upload(self, matrix)
     }
@@ -26,6 +34,14 @@ pub trait SpgemmExt: SpgemmOps {
     /// Borrows the caller's device arrays as a CSR operand. Each row's columns must strictly rise.
     ///
     /// This checks the offsets and columns on the host, so on a GPU it waits and reads them back.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let view = dev.view_csr([2, 3], &[0, 1, 2], &[2, 0], &[5.0, 7.0])?;
+    /// assert_eq!(dev.spgemm(view, view.t()).run()?.to_host()?.values(), [25.0, 49.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn view_csr<'a, T: Element>(
         &self,
         shape: [usize; 2],
@@ -77,6 +93,14 @@ pub trait SpgemmExt: SpgemmOps {
     }
 
     /// Starts the product of two CSR matrices. Either may be transposed with [`Csr::t`].
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// assert_eq!(dev.spgemm(&matrix, matrix.t()).run()?.to_host()?.values(), [25.0, 49.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     fn spgemm<'a, T: Element>(
         &'a self,
         a: impl Into<CsrView<'a, T, Self>>,

@@ -167,11 +167,27 @@ impl<T: Element, D: SpgemmOps, const N: usize> SpgemmPlan<T, D, N> {
     }
 
     /// The rows and columns of the product.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).plan()?.shape(), [2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn shape(&self) -> [usize; 2] {
         self.result.pattern.shape
     }
 
     /// The number of entries in the product.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// assert_eq!(dev.spgemm(a, a.t()).plan()?.nnz(), 4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn nnz(&self) -> usize {
         self.result.pattern.nnz
     }
@@ -211,6 +227,15 @@ impl<T: Element, D: SpgemmOps, const N: usize> SpgemmPlan<T, D, N> {
 
 impl<T: Element, D: SpgemmOps> SpgemmPlan<T, D> {
     /// `a · b` as a new matrix. Only its values are allocated: it shares the plan's pattern.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut plan = dev.spgemm(a, a.t()).plan()?;
+    /// assert_eq!(plan.run(a, a.t())?.to_host()?.values(), [1.0, -2.0, -2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run<'a>(
         &mut self,
         a: impl Into<CsrView<'a, T, D>>,
@@ -220,6 +245,17 @@ impl<T: Element, D: SpgemmOps> SpgemmPlan<T, D> {
     }
 
     /// Overwrites the values of `out`, an earlier result, with `a · b`. Neither allocates nor waits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut plan = dev.spgemm(a, a.t()).plan()?;
+    /// let mut c = plan.run(a, a.t())?;
+    /// plan.run_into(a.with_values(&[0.0, 1.0])?, a.t(), &mut c)?;
+    /// assert_eq!(c.to_host()?.values(), [0.0, 0.0, 1.0, -2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run_into<'a>(
         &mut self,
         a: impl Into<CsrView<'a, T, D>>,
@@ -232,6 +268,15 @@ impl<T: Element, D: SpgemmOps> SpgemmPlan<T, D> {
 
 impl<T: Element, D: SpgemmOps> SpgemmPlan<T, D, 3> {
     /// `r · (a · p)` as a new matrix. Only its values are allocated: it shares the plan's pattern.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut plan = dev.triple_product(a, a.t(), a).plan()?;
+    /// assert_eq!(plan.run(a, a.t(), a)?.to_host()?.values(), [5.0, -10.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run<'a>(
         &mut self,
         r: impl Into<CsrView<'a, T, D>>,
@@ -243,6 +288,17 @@ impl<T: Element, D: SpgemmOps> SpgemmPlan<T, D, 3> {
 
     /// Overwrites the values of `out`, an earlier result, with `r · (a · p)`. Neither allocates nor
     /// waits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut plan = dev.triple_product(a, a.t(), a).plan()?;
+    /// let mut c = plan.run(a, a.t(), a)?;
+    /// plan.run_into(a.with_values(&[0.0, 1.0])?, a.t(), a, &mut c)?;
+    /// assert_eq!(c.to_host()?.values(), [0.0, 5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run_into<'a>(
         &mut self,
         r: impl Into<CsrView<'a, T, D>>,
