@@ -24,18 +24,18 @@ impl Cuda {
         self.synchronize()?;
 
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).check()?;
-        let mark =
-            |passing| self.call().map(|mut call| call.state.workspaces.passing_capture = passing);
-        let queued = mark(true).and_then(|()| work());
+        let marked = self.call().map(|mut call| call.state.workspaces.passing_capture = true);
+        let queued = marked.and_then(|()| work());
+        // From here on, the lock keeps other threads from moving the workspace under the graph.
+        let call = self.call();
         let graph = stream.end_capture(CUgraphInstantiate_flags(0));
-        mark(false)?;
+        let mut call = call?;
+        call.state.workspaces.passing_capture = false;
         queued?;
         let graph =
             graph.check()?.ok_or_else(|| Error::Device("the capture made no graph".into()))?;
 
-        // The lock keeps other threads from moving the workspace under the graph. With a replay
-        // always queued ahead, the device never waits for the host between two marks.
-        let _call = self.call()?;
+        // With a replay always queued ahead, the device never waits for the host between two marks.
         let replay = |_| {
             graph
                 .launch()
