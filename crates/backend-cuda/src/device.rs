@@ -1,16 +1,17 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
-use sparsefuse_core::{Device, Error, Plain, Result, try_filled};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result, sys};
+use sparsefuse_core::{Device, Error, Plain, Result};
 
 use crate::call::State;
 use crate::driver::{self, Check, Stream};
 use crate::pool::Pool;
+use crate::staging::{self, Staging};
 
 /// An NVIDIA GPU and the stream that calls are queued on. Clones share both.
 ///
@@ -22,6 +23,7 @@ pub struct Cuda(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub state: Mutex<State>,
     pub pool: Pool,
+    staging: Mutex<Staging>,
     pub facts: Facts,
     name: String,
     /// Last, since it keeps the context alive for the handles above.
@@ -91,7 +93,7 @@ impl Cuda {
             )));
         }
         let (state, pool) = (Mutex::new(State::new()?), Pool::new(context)?);
-        Ok(Self(Arc::new(Shared { state, pool, facts, name, stream })))
+        Ok(Self(Arc::new(Shared { state, pool, staging: Mutex::default(), facts, name, stream })))
     }
 
     /// The stream that calls are queued on.
@@ -108,6 +110,18 @@ impl Cuda {
     pub fn trim_memory(&self) -> Result<()> {
         self.synchronize()?;
         self.0.pool.trim()
+    }
+
+    /// Waits for the stream, then gives the bytes that this device's buffers and scratch take.
+    pub fn memory_in_use(&self) -> Result<usize> {
+        self.synchronize()?;
+        self.0.pool.in_use()
+    }
+
+    /// For a large copy, which runs on other streams: waits until this one is idle.
+    fn staging(&self) -> Result<MutexGuard<'_, Staging>> {
+        self.synchronize()?;
+        Ok(self.0.staging.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub(crate) fn facts(&self) -> &Facts {
@@ -182,6 +196,13 @@ impl Device for Cuda {
             return Err(Error::Unsupported("copying from the host in a graph capture".into()));
         }
         let address = call.write("memory", memory)? + offset;
+        if size_of_val(values) >= staging::LEAST_BYTES {
+            drop(call);
+            // SAFETY: the range is checked, and the stream is idle after waiting for other users.
+            return unsafe {
+                self.staging()?.upload(self.context(), bytemuck::cast_slice(values), address)
+            };
+        }
         // SAFETY: the range is checked. A copy from page-locked memory reads `values` after the
         // call returns, hence the wait.
         unsafe { result::memcpy_htod_async(address, values, self.handle().0) }.check()?;
@@ -195,18 +216,25 @@ impl Device for Cuda {
         range: Range<usize>,
     ) -> Result<Cow<'a, [T]>> {
         let offset = byte_offset(memory, range.start, range.end.wrapping_sub(range.start))?;
-        let mut values = try_filled(T::default(), range.len())?;
+        let mut values = staging::destination::<T>(range.len())?;
         let mut call = self.call()?;
         if call.is_capturing()? {
             return Err(Error::Unsupported("reading back in a graph capture".into()));
         }
         let address = call.read("memory", memory)? + offset;
         drop(call);
-        if !values.is_empty() {
-            // SAFETY: the range is checked, and both sides are borrowed until the wait is over.
-            unsafe { result::memcpy_dtoh_async(&mut values, address, self.handle().0) }.check()?;
+        let (to, bytes) = (values.as_mut_ptr().cast(), range.len() * size_of::<T>());
+        // SAFETY: the range is checked, the vector has room for it, and both sides are borrowed
+        // until the wait is over. Any bits are a valid `T`.
+        unsafe {
+            if bytes >= staging::LEAST_BYTES {
+                self.staging()?.download(self.context(), address, to, bytes)?;
+            } else if bytes > 0 {
+                sys::cuMemcpyDtoHAsync_v2(to.cast(), address, bytes, self.handle().0).check()?;
+            }
+            self.synchronize()?;
+            values.set_len(range.len());
         }
-        self.synchronize()?;
         Ok(Cow::Owned(values))
     }
 

@@ -22,6 +22,7 @@ mod pointwise;
 mod pool;
 mod sparse24;
 mod spgemm;
+mod staging;
 mod timing;
 mod workspace;
 

@@ -73,6 +73,17 @@ impl Pool {
         }
     }
 
+    /// The bytes that are lent out, or 0 without a pool.
+    pub fn in_use(&self) -> Result<usize> {
+        let Some(pool) = self.0 else { return Ok(0) };
+        let used = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+        // SAFETY: the handle is alive, and the call writes this attribute as a u64.
+        let bytes = unsafe {
+            output(|bytes: *mut u64| sys::cuMemPoolGetAttribute(pool, used, bytes.cast()))
+        };
+        Ok(bytes.check()? as usize)
+    }
+
     /// Hands memory that is not in use back to the system.
     pub fn trim(&self) -> Result<()> {
         // SAFETY: the handle is alive.
