@@ -10,6 +10,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import cpu_libraries as libraries
+import surroundings
 from harness import (
     BYTES,
     Run,
@@ -201,10 +202,12 @@ if __name__ == "__main__":
             triangles,
         )
     }
+    sections |= surroundings.SECTIONS
     arguments = parser(__doc__, sections, rotate_mib=0)
     arguments.add_argument("--gemm-crate", action="store_true", help="time the gemm crate too")
     peers = ["MKL", "GraphBLAS", "SciPy"]
     arguments.add_argument("--spgemm-peers", nargs="+", choices=peers, default=peers)
+    arguments.set_defaults(devices=["cpu"])
     options = arguments.parse_args()
     binary = options.binary or build(["gemm-peer"] * options.gemm_crate)
     run_sections(

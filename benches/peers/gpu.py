@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import gpu_libraries as libraries
+import surroundings
 from harness import (
     BYTES,
     Run,
@@ -258,6 +259,7 @@ def top_k(run: Run) -> None:
 if __name__ == "__main__":
     layers = (dense, gated, batched, accuracy, sparse24, prune, latency, wgpu)
     sections = {f.__name__: f for f in (*layers, spgemm, planned, scratch, growth, top_k)}
+    sections |= surroundings.SECTIONS
     arguments = parser(__doc__, sections, rotate_mib=256)
     arguments.add_argument(
         "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]

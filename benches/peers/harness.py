@@ -72,6 +72,8 @@ def parser(about: str | None, sections: Iterable[str], rotate_mib: int) -> argpa
     add("--only", nargs="+", default=[], metavar="TEXT", help="cases whose name has one of these")
     add("--matrices", type=Path, metavar="FOLDER", help="default: $SPARSEFUSE_DATA/matrices")
     add("--binary", type=Path, help="a built time-cases; by default cargo builds it")
+    add("--command", type=Path, help="a built sparsefuse, for the section `commands`")
+    add("--save", type=Path, metavar="FILE", help="adds a line of JSON for each result")
     add("--rotate-mib", type=int, default=rotate_mib, help="copies of the weights fill this much")
     return options
 
@@ -91,6 +93,7 @@ class Ours:
     def __init__(self, binary: Path, device: str, method: Mapping[str, float]) -> None:
         self.command, self.method = [str(binary.resolve()), device], method
         self.process: subprocess.Popen[str] | None = None
+        self.facts: dict[str, Any] = {}
         self.unavailable: Exception | None = None
 
     def ask(self, kind: str, **case: object) -> dict[str, Any]:
@@ -108,7 +111,8 @@ class Ours:
         try:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, text=True)
-            print(f"{self.command[1]}: {self.exchange('')['name']}", flush=True)
+            self.facts = self.exchange("")
+            print(f"{self.command[1]}: {self.facts['name']}", flush=True)
         except Exception as error:
             self.unavailable = error
             raise
@@ -262,7 +266,9 @@ def run_sections(
         "samples": samples,
         "patience_s": patience_s,
     }
-    run = Run(options, {device: Ours(binary, device, method) for device in devices}, Report())
+    run = Run(
+        options, {device: Ours(binary, device, method) for device in devices}, Report(options.save)
+    )
     try:
         for section in options.sections:
             print(f"\n== {section}", flush=True)

@@ -1,10 +1,12 @@
 """Prints each comparison as it is made, and at the end the geometric means beside their targets."""
 
+import json
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ def duration(us: float | None) -> str:
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, saved: Path | None = None) -> None:
+        self.saved = saved
         self.ratios: dict[tuple[Target, bool], list[float | None]] = defaultdict(list)
         self.failures = 0
         self.last_line = ""
@@ -85,8 +88,14 @@ class Report:
     def record(
         self, targets: Iterable[Target], case: str, ratio: float | None, details: str, untuned: bool
     ) -> None:
+        names = []
         for target in targets:
             self.ratios[target, untuned].append(ratio)
+            names.append(target.name)
+        if self.saved:
+            result = {"targets": names, "case": case + "*" * untuned, "ratio": ratio}
+            with self.saved.open("a") as file:
+                print(json.dumps(result | {"details": details}), file=file)
         factor = "-" if ratio is None else f"{ratio:.2f}x"
         self.last_line = f"{case + '*' * untuned:<42}{factor:>7}  {details}"
         print(self.last_line, flush=True)

@@ -16,6 +16,7 @@ use sparsefuse_cli::timing::{
 use crate::dense_cases::{batched, multiply_files};
 use crate::matrices::Source;
 use crate::strided::{Pools, Strided};
+use crate::surroundings::{Work, round_trip, transfers, validation};
 use crate::{Result, sparse_cases};
 
 /// A case, and how to time it.
@@ -92,6 +93,16 @@ enum Case {
     Export {
         source: Source,
         folder: PathBuf,
+    },
+    RoundTrip {
+        dtype: String,
+        work: Work,
+    },
+    Transfers {
+        bytes: usize,
+    },
+    Validation {
+        source: Source,
     },
     /// A copy in host memory that reads and writes `bytes` in all.
     HostCopy {
@@ -193,6 +204,11 @@ impl Request {
                 std::fs::write(folder.join("values"), bytemuck::cast_slice(matrix.values()))?;
                 json!({ "shape": matrix.shape() })
             }
+            Case::RoundTrip { dtype, work } => {
+                json!({ "us": with_element!(dtype.parse()?, T => round_trip::<T>(device, work)?) })
+            }
+            Case::Transfers { bytes } => transfers(device, bytes, method)?,
+            Case::Validation { source } => validation(device, &source, method)?,
             Case::HostCopy { bytes } => json!({ "us": host_copy(bytes, method)? }),
             #[cfg(feature = "gemm-peer")]
             Case::GemmCrate { dtype, extents } => {

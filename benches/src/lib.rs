@@ -8,6 +8,7 @@ pub mod matrices;
 mod names;
 mod sparse_cases;
 pub mod strided;
+pub mod surroundings;
 
 /// A result whose error is only ever printed.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

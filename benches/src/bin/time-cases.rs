@@ -2,10 +2,9 @@
 //! of JSON on its input with one on its output.
 
 use serde_json::{Value, json};
-use sparsefuse::prelude::*;
-use sparsefuse_benches::Result;
 use sparsefuse_benches::cases::Request;
 use sparsefuse_benches::strided::Pools;
+use sparsefuse_benches::{Result, surroundings};
 
 fn main() {
     if let Err(error) = serve(&std::env::args().nth(1).unwrap_or_default()) {
@@ -15,15 +14,12 @@ fn main() {
 }
 
 fn serve(name: &str) -> Result<()> {
-    let device = &match name {
-        "cpu-unpooled" => AnyDevice::Cpu(Cpu::with_pool_limit(0)),
-        _ => AnyDevice::open(name.parse()?)?,
-    };
-    reply(Ok(json!({ "name": device.name() })));
+    let (device, facts) = surroundings::open(name)?;
+    reply(Ok(facts));
     let mut pools = Pools::default();
     for line in std::io::stdin().lines() {
         let request = serde_json::from_str::<Request>(&line?);
-        reply(request.map_err(Into::into).and_then(|request| request.answer(device, &mut pools)));
+        reply(request.map_err(Into::into).and_then(|request| request.answer(&device, &mut pools)));
     }
     Ok(())
 }
