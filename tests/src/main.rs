@@ -13,12 +13,13 @@ fn main() -> ExitCode {
     let mut suite = Suite::from_args();
     #[cfg(feature = "cpu")]
     if let Some(mut tests) = suite.open("cpu", || Ok(sparsefuse_backend_cpu::Cpu::new())) {
-        tests.all();
+        tests.all().limits().threads(|_| Ok(0));
     }
 
     #[cfg(feature = "cuda")]
     if let Some(mut tests) = suite.open("cuda", || sparsefuse_backend_cuda::Cuda::new(0)) {
-        cuda::add(tests.force_kernels_on(|| sparsefuse_backend_cuda::Cuda::new(0)).all());
+        tests.force_kernels_on(|| sparsefuse_backend_cuda::Cuda::new(0)).all().limits();
+        cuda::add(tests.threads(sparsefuse_backend_cuda::Cuda::memory_in_use));
     }
 
     #[cfg(feature = "cuda")]

@@ -62,10 +62,16 @@ fn spare_software(tests: &mut Tests<Wgpu>, parts: &'static [&'static str]) {
     }
 }
 
+fn memory_in_use(dev: &Wgpu) -> Result<usize> {
+    dev.synchronize()?;
+    let report = dev.device().generate_allocator_report();
+    Ok(report.map_or(0, |report| report.total_allocated_bytes as usize))
+}
+
 pub fn register(suite: &mut Suite) {
     if let Some(mut tests) = suite.open("wgpu", Wgpu::new) {
         spare_software(&mut tests, FULL_PARTS);
-        tests.all();
+        tests.all().limits().threads(memory_in_use);
         tests.add("api::adopted", adopted);
         tests.add("api::one_arena", one_arena);
         tests.add("api::read_async", read_async);

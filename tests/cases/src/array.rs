@@ -7,7 +7,7 @@ use std::fmt;
 
 use sparsefuse_core::{DType, Element, Layout, with_element};
 
-use crate::values::{self, Values, poison};
+use crate::values::{self, Values, pick, poison};
 
 /// How an array lies in its buffer. Everything around its elements is poison.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +45,17 @@ impl Storage {
         Self::ODD.t(),
         Self::SPREAD.t(),
     ];
+
+    pub fn random() -> Self {
+        Self {
+            before: 64 * fastrand::usize(..3) + pick(&[0, 0, 0, 1, 2, 3, 4, 8]),
+            after: pick(&[0, 300]),
+            padding: pick(&[0, 0, 1, 2, 8]),
+            alignment: pick(&[1, 1, 4, 8, 64]),
+            step: pick(&[1, 1, 1, 1, 1, 2, 3]),
+            transposed: fastrand::u8(..3) == 0,
+        }
+    }
 
     pub const fn t(self) -> Self {
         Self { transposed: true, ..self }

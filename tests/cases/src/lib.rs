@@ -5,8 +5,10 @@
 
 mod array;
 mod compare;
+mod limits;
 mod matmul;
 mod memory;
+mod properties;
 mod prune;
 mod report;
 mod runner;

@@ -27,6 +27,21 @@ pub fn copies<D: Device>(device: &D, report: &mut Report) -> Result<()> {
     device.synchronize()
 }
 
+/// A backend may move these in pieces. They start and end at odd places, and leave the rest alone.
+pub fn large_copies<D: Device>(device: &D, report: &mut Report) -> Result<()> {
+    let mut values: Vec<u32> = (0..6_000_001).collect();
+    let mut buffer = device.buffer_from(&values)?;
+    for range in [3..1 << 20, 1..(1 << 20) + 1, 1_000_003..5_999_999] {
+        values[range.clone()].iter_mut().for_each(|value| *value = value.wrapping_mul(7) + 1);
+        device.write(buffer.borrow_mut(), range.start, &values[range.clone()])?;
+        let part = device.read::<u32>(buffer.borrow(), range.clone())?;
+        report.expect(*part == values[range.clone()], format_args!("a read gives {range:?}"));
+        let whole = device.download::<u32>(buffer.borrow(), values.len())?;
+        report.expect(whole == values, format_args!("a write changes {range:?}"));
+    }
+    Ok(())
+}
+
 pub fn errors<D: Device>(device: &D, report: &mut Report) -> Result<()> {
     report.expect_invalid(device.upload(&[f16::ONE; 5], [2, 3]), "values", "5 elements");
     report.expect_invalid(device.zeros::<f16>([1; 7]), "shape", "7 dimensions");

@@ -9,8 +9,9 @@ use crate::compare::{Wanted, compare};
 use crate::matmul::Subjects;
 use crate::matmul::case::Form;
 use crate::matmul::subject::{By, Source, Subject, Unpacked};
+use crate::properties::{add_special_values, extent, one_in};
 use crate::report::{Faults, Report, Verdict};
-use crate::runner::{Cost, Group};
+use crate::runner::{Cost, Group, Typed};
 use crate::values::{Values, epsilon, largest, pick};
 
 type Pruned = Sparse24Matrix<f64>;
@@ -46,6 +47,7 @@ const SHAPES: [[usize; 2]; 14] = [
 ];
 
 pub fn register(group: &mut Group, subjects: &Subjects) {
+    subjects.iter().for_each(|typed| group.add_property("prune", typed, property));
     for (typed, (name, test)) in subjects.iter().flat_map(|typed| TESTS.map(|test| (typed, test))) {
         group.add_typed(&format!("prune::{name}"), Cost::Light, typed, move |typed, report| {
             test(&mut Pruning { subject: &*typed.subject, dtype: typed.dtype, report });
@@ -159,6 +161,31 @@ fn judge(actual: Unpacked, expected: &Pruned) -> Verdict {
         .map_err(|fault| format!("exported values: {fault}"))?;
     compare(actual.dense, &shape, &shape, Wanted::Bits(&decompress24(expected)))
         .map_err(|fault| format!("decompressed: {fault}"))
+}
+
+/// Any shape, layout and ranking. Values from a short list give ties.
+fn property(typed: &Typed<dyn Subject>, report: &mut Report, largest: usize) {
+    let mut pruning = Pruning { subject: &*typed.subject, dtype: typed.dtype, report };
+    let (first, second) = (extent(largest), extent(largest.min(64)));
+    let shape = pick(&[[first, second], [second, first]]);
+    let draw = |shape: &[usize]| {
+        let mut array = Array::random(shape, &[], 1.0).stored(Storage::random());
+        if one_in(2) {
+            array.block.fill_with(|| pick(&[0.0, -0.0, 1.0, -1.0, 2.0, -0.5]));
+        }
+        add_special_values(&mut array.block);
+        array
+    };
+    let weights = draw(&shape);
+    match fastrand::u8(..6) {
+        0 => pruning.check_by(&weights, By::ColumnScales(draw(&shape[1..]))),
+        1 => pruning.check_by(&weights, By::Scores(draw(&shape))),
+        2 => pruning.check_by(&weights, By::Mask(already_sparse(shape).stored(Storage::random()))),
+        _ => {
+            let form = pick(&[Form::Pruned, Form::PrunedInto, Form::Imported]);
+            pruning.check_form(form, &weights, one_in(2).then(Storage::random));
+        }
+    }
 }
 
 fn known_values(pruning: &mut Pruning) {

@@ -94,6 +94,10 @@ impl Report {
         self.checks
     }
 
+    pub(crate) fn has_shown_enough(&self) -> bool {
+        self.failures >= SHOWN_FAILURES
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

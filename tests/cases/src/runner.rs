@@ -9,8 +9,9 @@ use sparsefuse_core::ops::{Sparse24Ops, SpgemmOps};
 use sparsefuse_core::{Backend, DType, Device, Error, Result};
 
 use crate::matmul::Sequence;
+use crate::properties::Property;
 use crate::report::Report;
-use crate::{matmul, memory, prune, spgemm};
+use crate::{limits, matmul, memory, prune, spgemm};
 
 const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
 const BACKENDS: [&str; 6] = ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "any"];
@@ -63,8 +64,7 @@ impl Suite {
                 if !self.arguments.list {
                     eprintln!("{name}: {}", device.name());
                 }
-                let group =
-                    Group { backend: name, required, defaults: None, trials: &mut self.trials };
+                let group = Group::new(name, required, &mut self.trials);
                 Some(Tests { group, device, reopen: None })
             }
             Err(error @ Error::NoDevice(_)) if !required => {
@@ -108,8 +108,7 @@ impl Suite {
             }
             Ok(None)
         };
-        let mut group =
-            Group { backend, required: false, defaults: None, trials: &mut self.trials };
+        let mut group = Group::new(backend, false, &mut self.trials);
         group.add("hidden_device", Cost::Light, Box::new(body));
     }
 
@@ -159,6 +158,7 @@ impl<D: Device> Tests<'_, D> {
     /// Adds the tests of buffers, tensors and views.
     pub fn memory(&mut self) -> &mut Self {
         self.add("memory::copies", memory::copies);
+        self.add("memory::large_copies", memory::large_copies);
         self.add("memory::errors", memory::errors)
     }
 
@@ -206,11 +206,38 @@ impl<D: Device> Tests<'_, D> {
         self
     }
 
+    /// Adds the tests in which threads mix the random calls of all the families added so far.
+    ///
+    /// `in_use` gives the bytes that the device has lent out, unless they are the process's own.
+    pub fn threads(&mut self, in_use: fn(&D) -> Result<usize>) -> &mut Self {
+        let device = self.device.clone();
+        self.group.add_threads(Box::new(move || in_use(&device)));
+        self
+    }
+
+    /// Adds the tests that take tens of gigabytes, or all that there is.
+    pub fn limits(&mut self) -> &mut Self
+    where
+        D: Backend,
+    {
+        self.add_costing("limits::result_past_2_32", Cost::Huge, limits::result_past_2_32);
+        self.add_costing("limits::exhausted", Cost::Huge, limits::exhausted)
+    }
+
     /// Adds a test of this backend's own.
     pub fn add(&mut self, name: &str, test: fn(&D, &mut Report) -> Result<()>) -> &mut Self {
+        self.add_costing(name, Cost::Light, test)
+    }
+
+    fn add_costing(
+        &mut self,
+        name: &str,
+        cost: Cost,
+        test: fn(&D, &mut Report) -> Result<()>,
+    ) -> &mut Self {
         let device = self.device.clone();
         let body = move |report: &mut Report| test(&device, report).map(|()| None);
-        self.group.add(name, Cost::Light, Box::new(body));
+        self.group.add(name, cost, Box::new(body));
         self
     }
 }
@@ -249,9 +276,14 @@ pub(crate) struct Group<'a> {
     /// If set, a test runs by default only if its name holds one of these.
     defaults: Option<&'static [&'static str]>,
     trials: &'a mut Vec<Trial>,
+    pub properties: Vec<Property>,
 }
 
-impl Group<'_> {
+impl<'a> Group<'a> {
+    fn new(backend: &'static str, required: bool, trials: &'a mut Vec<Trial>) -> Self {
+        Self { backend, required, defaults: None, trials, properties: Vec::new() }
+    }
+
     /// Adds `name::<dtype>`, which is skipped on a device that lacks the type and is not required.
     pub fn add_typed<S: ?Sized + Send + Sync + 'static>(
         &mut self,

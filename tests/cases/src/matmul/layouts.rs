@@ -103,30 +103,3 @@ pub fn epilogues(products: &mut Products) {
     // On a square, a bias along the wrong axis fits too.
     products.check(Case::new([64, 64, 64]).with_bias(Activation::None));
 }
-
-/// Any extents, batches, layouts and epilogue.
-pub fn random(products: &mut Products) {
-    let extent = |limit: usize| match fastrand::u8(..3) {
-        0 => fastrand::usize(1..=9),
-        1 => 8 * fastrand::usize(1..=limit / 8),
-        _ => fastrand::usize(1..=limit),
-    };
-    for _ in 0..if products.kernel.is_some() { 12 } else { 60 } {
-        let [a, weights] =
-            pick::<[&[usize]; 2]>(&[[&[], &[]], [&[], &[]], [&[2], &[]], [&[3], &[3]]]);
-        let case = Case::batched(a, weights, [extent(150), extent(280), extent(200)]);
-        let mut case = case.with_epilogue(fastrand::usize(..42));
-        case.f32_output = fastrand::u8(..4) == 0;
-        if case.beta.is_none() && fastrand::u8(..4) == 0 {
-            case = case.gated_with_biases(pick(&Activation::ALL));
-        }
-        let out = case.out.storage;
-        for array in case.arrays_mut().filter(|_| fastrand::u8(..3) == 0) {
-            array.storage = pick(&Storage::ALL);
-        }
-        if case.finish == Finish::Run {
-            case.out.storage = out;
-        }
-        products.check(case);
-    }
-}

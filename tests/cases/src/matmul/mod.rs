@@ -7,6 +7,7 @@ mod forced;
 mod layouts;
 mod numerics;
 mod precision;
+mod random;
 mod shapes;
 pub mod subject;
 mod variants;
@@ -39,7 +40,7 @@ const EVERY_KERNEL: [(&str, Test); 14] = [
     ("accumulation", numerics::accumulation),
     ("precision", precision::precision),
     ("not_finite", numerics::not_finite),
-    ("random", layouts::random),
+    ("random", random::cases),
 ];
 
 const CHOSEN_KERNEL: [(&str, Test); 6] = [
@@ -67,6 +68,7 @@ const FORMS: [(&str, Form); 3] =
     [("gemm", Form::Dense), ("prepacked", Form::Prepacked), ("gemm24", Form::Pruned)];
 
 pub fn register(group: &mut Group, subjects: &Subjects) {
+    subjects.iter().for_each(|typed| group.add_property("matmul", typed, random::property));
     for (typed, (family, form)) in subjects.iter().flat_map(|typed| FORMS.map(|form| (typed, form)))
     {
         let mut add = |name: String, cost, test: Test| {

@@ -80,6 +80,8 @@ pub trait Subject: Send + Sync {
     /// The contract lets wgpu flush them.
     fn keeps_subnormals(&self) -> bool;
 
+    fn kernels(&self) -> Vec<&'static str>;
+
     fn matmul(&self, call: &Call, kernel: Option<&str>) -> Result<Stored>;
 
     /// The kernel that `call` runs, given an output.
@@ -278,6 +280,10 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
 impl<T: Element, D: Sparse24Ops> Subject for On<T, D> {
     fn keeps_subnormals(&self) -> bool {
         !self.0.name().starts_with("wgpu")
+    }
+
+    fn kernels(&self) -> Vec<&'static str> {
+        self.0.gemm_kernels()
     }
 
     fn matmul(&self, call: &Call, kernel: Option<&str>) -> Result<Stored> {

@@ -9,6 +9,7 @@ mod filters;
 mod matrices;
 mod patterns;
 mod plans;
+mod random;
 mod subject;
 mod transposes;
 
@@ -73,6 +74,7 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
     #[cfg(feature = "data")]
     data::register(group, subjects);
     for typed in subjects {
+        group.add_property("spgemm", typed, random::property);
         let mut add = |name: String, cost, test: Test| {
             group.add_typed(&name, cost, typed, move |typed, report| {
                 test(&mut Products { subject: &*typed.subject, dtype: typed.dtype, report });

@@ -10,7 +10,7 @@ use super::{ALGORITHMS, LEAST_BUDGET, Products, Row};
 use crate::values::random;
 
 /// Plans `first` and repeats it on `later`. `all` holds their references without filters.
-fn check(products: &mut Products, first: Call, later: Call, all: &[Vec<Row>; 2]) {
+pub fn check(products: &mut Products, first: Call, later: Call, all: &[Vec<Row>; 2]) {
     match products.subject.plan(first, later) {
         Err(error) => products.report.record(Err(error.to_string()), || first.to_string()),
         Ok([planned, uploaded, replaced]) => {
