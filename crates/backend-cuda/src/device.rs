@@ -73,8 +73,10 @@ impl Cuda {
         context.bind_to_thread().check()?;
         let attribute = |attribute| context.attribute(attribute).map(|value| value as u32).check();
         let (major, minor) = context.compute_capability().check()?;
+        // With this the driver ignores machine code, and all our PTX is for Ampere.
+        let only_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
         let facts = Facts {
-            capability: (major as u32, minor as u32),
+            capability: if only_ptx { (8, 0) } else { (major as u32, minor as u32) },
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
