@@ -2,7 +2,7 @@ use std::borrow::{Borrow, BorrowMut};
 use std::fmt;
 use std::sync::Arc;
 
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, SpgemmOps};
+use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, Gather, SpgemmOps};
 use sparsefuse_core::{Device, Element, Error, Result};
 
 use crate::CsrMatrix;
@@ -298,12 +298,8 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
         }
         let (pattern, sources) = Pattern::transpose(device, self.pattern.stored)?;
         let mut matrix = Csr::<T, D>::allocate(device, pattern)?;
-        device.gather::<T>(
-            self.values,
-            sources.borrow(),
-            matrix.values.borrow_mut(),
-            self.nnz(),
-        )?;
+        let (from, to, len) = (self.values, matrix.values.borrow_mut(), self.nnz());
+        device.gather::<T>(Gather { from, sources: sources.borrow(), to, len })?;
         Ok(matrix)
     }
 }

@@ -29,7 +29,7 @@ mod transpose;
 mod worker;
 
 use rayon::prelude::*;
-use sparsefuse_core::ops::{CsrBuffers, CsrPattern, Spgemm, SpgemmOps, Transposed};
+use sparsefuse_core::ops::{CsrBuffers, CsrPattern, Gather, Spgemm, SpgemmOps, Transposed};
 use sparsefuse_core::{Element, Result};
 
 use self::operands::Structure;
@@ -81,13 +81,8 @@ impl SpgemmOps for Cpu {
         transpose::transpose(&self.pool, Structure::new(pattern))
     }
 
-    fn gather<T: Element>(
-        &self,
-        from: &[T],
-        sources: &[u64],
-        to: &mut [T],
-        len: usize,
-    ) -> Result<()> {
+    fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {
+        let Gather { from, sources, to, len } = call;
         let piece = transpose::MIN_ENTRIES_PER_THREAD;
         to[..len].par_chunks_mut(piece).zip(sources.par_chunks(piece)).for_each(|(to, sources)| {
             to.iter_mut().zip(sources).for_each(|(value, &source)| *value = from[source as usize]);

@@ -7,7 +7,9 @@ mod problem;
 mod transpose;
 
 use cudarc::driver::CudaSlice;
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, Spgemm, SpgemmOps, Transposed};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Gather, Spgemm, SpgemmOps, Transposed,
+};
 use sparsefuse_core::{Algorithm, DType, Device, Element, Plain, Result};
 use sparsefuse_ops_sparse::schedule::{least_kept_magnitude, least_kept_rank, nan_magnitude};
 
@@ -91,13 +93,8 @@ impl SpgemmOps for Cuda {
         transpose::pattern(self, pattern)
     }
 
-    fn gather<T: Element>(
-        &self,
-        from: &CudaSlice<T>,
-        sources: &CudaSlice<u64>,
-        to: &mut CudaSlice<T>,
-        len: usize,
-    ) -> Result<()> {
+    fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {
+        let Gather { from, sources, to, len } = call;
         transpose::gather(self, from, sources, to, len)
     }
 }

@@ -13,7 +13,9 @@ mod transpose;
 
 use std::ops::Range;
 
-use sparsefuse_core::ops::{CsrArrays, CsrBuffers, CsrPattern, Spgemm, SpgemmOps, Transposed};
+use sparsefuse_core::ops::{
+    CsrArrays, CsrBuffers, CsrPattern, Gather, Spgemm, SpgemmOps, Transposed,
+};
 use sparsefuse_core::{Algorithm, DType, Element, Error, Result};
 use sparsefuse_shaders::{Constant, Shader};
 
@@ -268,13 +270,8 @@ impl SpgemmOps for Wgpu {
         self.0.call(|gpu| transpose::transpose(gpu, pattern))
     }
 
-    fn gather<T: Element>(
-        &self,
-        from: &wgpu::Buffer,
-        sources: &wgpu::Buffer,
-        to: &mut wgpu::Buffer,
-        len: usize,
-    ) -> Result<()> {
+    fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {
+        let Gather { from, sources, to, len } = call;
         self.0.call(|gpu| transpose::gather(gpu, T::DTYPE, [from, sources, to], len))
     }
 }

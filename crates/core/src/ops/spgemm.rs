@@ -35,15 +35,20 @@ pub trait SpgemmOps: Device {
     /// The pattern of the transpose, with each row's columns sorted. May wait for the device.
     fn transpose_pattern(&self, pattern: CsrPattern<'_, Self>) -> Result<Transposed<Self>>;
 
-    /// Sets `to[i] = from[sources[i]]`, bit for bit, for each `i` below `len`. Those sources are all
-    /// below `len`, and each array holds that many values. Neither allocates nor waits.
-    fn gather<T: Element>(
-        &self,
-        from: &Self::Memory<T>,
-        sources: &Self::Memory<u64>,
-        to: &mut Self::Memory<T>,
-        len: usize,
-    ) -> Result<()>;
+    /// Queues the copy of values into another order. Neither allocates nor waits.
+    fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()>;
+}
+
+/// `to[i] = from[sources[i]]`, bit for bit, for each `i` below `len`.
+pub struct Gather<'a, T: Element, D: Device> {
+    /// The values in their old order.
+    pub from: &'a D::Memory<T>,
+    /// Each is below `len`.
+    pub sources: &'a D::Memory<u64>,
+    /// The values in their new order.
+    pub to: &'a mut D::Memory<T>,
+    /// Each array holds at least this many.
+    pub len: usize,
 }
 
 /// How SpGEMM merges the products of a row.

@@ -4,7 +4,7 @@ use std::borrow::{Borrow, BorrowMut};
 use std::fmt;
 use std::sync::Arc;
 
-use sparsefuse_core::ops::SpgemmOps;
+use sparsefuse_core::ops::{Gather, SpgemmOps};
 use sparsefuse_core::{Element, Error, Result};
 
 use super::product::Options;
@@ -105,7 +105,8 @@ impl<T: Element, D: SpgemmOps> Operand<T, D> {
             return Ok(CsrView { pattern: self.expected.pattern.view(), values });
         };
         let nnz = matrix.nnz();
-        device.gather::<T>(values, (*sources).borrow(), matrix.values.borrow_mut(), nnz)?;
+        let (sources, to) = ((*sources).borrow(), matrix.values.borrow_mut());
+        device.gather::<T>(Gather { from: values, sources, to, len: nnz })?;
         Ok(matrix.view())
     }
 }

@@ -1,5 +1,5 @@
 use sparsefuse_core::ops::{
-    CsrArrays, CsrBuffers, CsrPattern, Filter, Spgemm, SpgemmOps, Transposed,
+    CsrArrays, CsrBuffers, CsrPattern, Filter, Gather, Spgemm, SpgemmOps, Transposed,
 };
 use sparsefuse_core::{Device, Element, Result};
 
@@ -65,19 +65,14 @@ impl SpgemmOps for AnyDevice {
         })
     }
 
-    fn gather<T: Element>(
-        &self,
-        from: &AnyBuffer<T>,
-        sources: &AnyBuffer<u64>,
-        to: &mut AnyBuffer<T>,
-        len: usize,
-    ) -> Result<()> {
-        with_device!(self, device => device.gather::<T>(
-            from.open(device, "matrix")?,
-            sources.open(device, "matrix")?,
-            to.open_mut(device, "out")?,
+    fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {
+        let Gather { from, sources, to, len } = call;
+        with_device!(self, device => device.gather::<T>(Gather {
+            from: from.open(device, "matrix")?,
+            sources: sources.open(device, "matrix")?,
+            to: to.open_mut(device, "out")?,
             len,
-        ))
+        }))
     }
 }
 
