@@ -1,5 +1,7 @@
 //! What only CUDA has: graphs, adopted streams and slices, and the per-thread stream.
 
+use std::mem::ManuallyDrop;
+use std::process::{Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use sparsefuse_backend_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -18,6 +20,7 @@ pub fn add(tests: &mut Tests<Cuda>) {
     tests.add("streams::planned_spgemm", planned_spgemm);
     tests.add("streams::adopted", adopted);
     tests.add("streams::per_thread", per_thread);
+    tests.add_ignored("limits::lost_device", lost_device);
     tests.add("streams::no_such_ordinal", |_, report| {
         let error = Cuda::new(usize::MAX).err();
         report.expect(
@@ -26,6 +29,36 @@ pub fn add(tests: &mut Tests<Cuda>) {
         );
         Ok(())
     });
+}
+
+/// A kernel's fault ends every context of its process, so this one runs in a process of its own.
+fn lost_device(device: &Cuda, report: &mut Report) -> Result<()> {
+    const ALONE: [&str; 3] = ["--ignored", "--exact", "cuda::limits::lost_device"];
+    if !std::env::args().skip(1).eq(ALONE) {
+        let status =
+            std::env::current_exe().and_then(|path| Command::new(path).args(ALONE).status());
+        let passed = status.as_ref().is_ok_and(ExitStatus::success);
+        report.expect(passed, format_args!("{status:?} is success"));
+        return Ok(());
+    }
+    let x = device.zeros::<f32>([8, 8])?;
+    let a = device.upload_csr(&CsrMatrix::new([1, 1], vec![0, 1], vec![0], vec![1.0])?)?;
+    // SAFETY: nothing is mapped there, so reading it faults. It is never freed.
+    let nowhere = ManuallyDrop::new(unsafe { device.stream().upgrade_device_ptr(256, 64) });
+    device.matmul(device.view(&nowhere, Layout::packed([8, 8])?)?, &x).run()?;
+    let results = [
+        device.synchronize(),
+        x.to_vec().map(drop),
+        device.upload(&vec![0f32; 4 << 20], [4 << 20]).map(drop),
+        device.matmul(&x, &x).run().map(drop),
+        device.prune24(&x).run().map(drop),
+        device.spgemm(&a, &a).run().map(drop),
+    ];
+    for result in results {
+        report
+            .expect(matches!(result, Err(Error::Device(_))), format_args!("{result:?} is a fault"));
+    }
+    Ok(())
 }
 
 /// cudarc may wait for the whole context when it makes a stream, which would end any capture.

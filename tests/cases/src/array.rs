@@ -24,11 +24,23 @@ pub struct Storage {
     pub step: usize,
     /// Whether columns take the place of rows above.
     pub transposed: bool,
+    /// Whether batches lie between one row and the next, as the heads of attention do.
+    pub interleaved: bool,
+    /// From one row to the next, if they are to overlap.
+    pub row_step: Option<usize>,
 }
 
 impl Storage {
-    pub const PACKED: Self =
-        Self { before: 0, after: 0, padding: 0, alignment: 1, step: 1, transposed: false };
+    pub const PACKED: Self = Self {
+        before: 0,
+        after: 0,
+        padding: 0,
+        alignment: 1,
+        step: 1,
+        transposed: false,
+        interleaved: false,
+        row_step: None,
+    };
     pub const GUARDED: Self = Self { before: 256, after: 1024, ..Self::PACKED };
     pub const PADDED: Self = Self { padding: 1, alignment: 16, ..Self::GUARDED };
     pub const SHIFTED: Self = Self { before: 1, ..Self::GUARDED };
@@ -54,6 +66,8 @@ impl Storage {
             alignment: pick(&[1, 1, 4, 8, 64]),
             step: pick(&[1, 1, 1, 1, 1, 2, 3]),
             transposed: fastrand::u8(..3) == 0,
+            interleaved: fastrand::u8(..3) == 0,
+            row_step: None,
         }
     }
 
@@ -67,11 +81,15 @@ impl Storage {
         if self.transposed && axes.len() > 1 {
             axes.swap(0, 1);
         }
+        if self.interleaved && axes.len() > 2 {
+            axes[1..].rotate_left(1);
+        }
         let (mut strides, mut stride, mut last) = (vec![0; shape.len()], self.step, 0);
         for axis in axes.into_iter().filter(|&axis| period[axis] != 1 || shape[axis] == 1) {
             strides[axis] = stride;
             last += stride * shape[axis].saturating_sub(1);
             stride = (stride * shape[axis] + self.padding).next_multiple_of(self.alignment);
+            stride = self.row_step.unwrap_or(stride);
         }
         let span = if shape.contains(&0) { 0 } else { last + 1 };
         let layout = Layout::strided(shape, strides).expect("a valid shape").at(self.before);

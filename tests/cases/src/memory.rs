@@ -2,7 +2,9 @@
 
 use std::borrow::{Borrow, BorrowMut};
 
+use sparsefuse_core::ops::GemmOps;
 use sparsefuse_core::{Device, Error, Layout, Result, f16};
+use sparsefuse_ops_gemm::MatmulExt;
 
 use crate::Report;
 
@@ -38,6 +40,27 @@ pub fn large_copies<D: Device>(device: &D, report: &mut Report) -> Result<()> {
         report.expect(*part == values[range.clone()], format_args!("a read gives {range:?}"));
         let whole = device.download::<u32>(buffer.borrow(), values.len())?;
         report.expect(whole == values, format_args!("a write changes {range:?}"));
+    }
+    Ok(())
+}
+
+/// Operands are dropped as soon as a product is queued, and new buffers take their memory.
+pub fn dropped_operands<D: GemmOps>(device: &D, report: &mut Report) -> Result<()> {
+    const SIDE: usize = 512;
+    let filled = |value| device.upload(&vec![value; SIDE * SIDE], [SIDE, SIDE]);
+    let mut operands = Vec::new();
+    for turn in 1..=8 {
+        operands.push([filled(turn as f32)?, filled(1.0)?]);
+    }
+    let mut products = Vec::new();
+    for [x, w] in operands {
+        products.push(device.matmul(&x, &w).run()?);
+        drop([x, w]);
+        drop([device.zeros::<f32>([SIDE, SIDE])?, device.zeros([SIDE, SIDE])?]);
+    }
+    for (turn, product) in (1..).zip(products) {
+        let right = product.to_vec()?.iter().all(|&sum| sum == (turn * SIDE) as f32);
+        report.expect(right, format_args!("product {turn} read its operands before their reuse"));
     }
     Ok(())
 }

@@ -191,6 +191,7 @@ impl<D: Device> Tests<'_, D> {
                 self.group.add(&format!("{family}::{kernel}"), cost, Box::new(body));
             }
         }
+        self.add("memory::dropped_operands", memory::dropped_operands);
         let subjects = matmul::subjects(&self.device);
         matmul::register(&mut self.group, &subjects);
         prune::register(&mut self.group, &subjects);
@@ -220,13 +221,22 @@ impl<D: Device> Tests<'_, D> {
     where
         D: Backend,
     {
-        self.add_costing("limits::result_past_2_32", Cost::Huge, limits::result_past_2_32);
-        self.add_costing("limits::exhausted", Cost::Huge, limits::exhausted)
+        self.add_ignored("limits::result_past_2_32", limits::result_past_2_32);
+        self.add_ignored("limits::exhausted", limits::exhausted)
     }
 
     /// Adds a test of this backend's own.
     pub fn add(&mut self, name: &str, test: fn(&D, &mut Report) -> Result<()>) -> &mut Self {
         self.add_costing(name, Cost::Light, test)
+    }
+
+    /// Adds a test of this backend's own that runs only with `--ignored`, one at a time.
+    pub fn add_ignored(
+        &mut self,
+        name: &str,
+        test: fn(&D, &mut Report) -> Result<()>,
+    ) -> &mut Self {
+        self.add_costing(name, Cost::Huge, test)
     }
 
     fn add_costing(

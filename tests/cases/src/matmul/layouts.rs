@@ -22,6 +22,15 @@ pub fn strides(products: &mut Products) {
             }
         }
     }
+    // Sliding windows: each row starts eight elements after the one before.
+    for [m, n, k] in ALIGNED {
+        let windows = |rows| {
+            let line = Array::random(&[8 * rows + k], &[], 0.25).block;
+            let storage = Storage { row_step: Some(8), ..Storage::GUARDED };
+            Array::matrix([rows, k], |row, column| line[8 * row + column]).stored(storage)
+        };
+        products.check(Case::of(windows(m), windows(n)));
+    }
     for extents in [[3, 45, 77], [131, 75, 69]] {
         for (turn, storage) in Storage::ALL.into_iter().enumerate() {
             let mut case = Case::new(extents).with_epilogue([1, 3, 4, 5][turn % 4]);
@@ -39,6 +48,10 @@ pub fn batches(products: &mut Products) {
         // Gaps between matrices keep batches that share weights from becoming rows.
         let mut case = Case::batched(&[3], &[], extents).with_epilogue(1);
         case.arrays_mut().for_each(|array| array.storage = Storage::PADDED);
+        products.check(case);
+
+        let mut case = Case::batched(&[3], &[3], extents).with_epilogue(1);
+        case.arrays_mut().for_each(|array| array.storage.interleaved = true);
         products.check(case);
 
         let Case { a, weights, .. } = Case::new(extents);

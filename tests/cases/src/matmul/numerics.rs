@@ -93,7 +93,11 @@ pub fn accumulation(products: &mut Products) {
             let minus_one = |shape: &[usize]| Some(Array::random(shape, &[], 1.0).filled(-1.0));
             products.check(Case { bias: minus_one(&[16]), ..case.clone() });
             products.check(Case { c: minus_one(&[m, 16]), ..case.clone() });
-            products.check(Case { residual: minus_one(&[m, 16]), ..case });
+            products.check(Case { residual: minus_one(&[m, 16]), ..case.clone() });
+
+            // Each sum lies halfway between two values, and goes to the even one.
+            let steps = Array::matrix([1, 16], |_, column| 2.0 * half_step * column as f64);
+            products.check(Case { residual: Some(steps), ..case });
         }
     }
 }
