@@ -28,6 +28,10 @@ const FULL_PARTS: &[&str] = &[
     "gemm::batches::f16",
     "gemm::epilogues::f16",
     "gemm24::small",
+    "backward::slopes",
+    "backward::activations::f16",
+    "backward::differences::f32",
+    "backward::errors",
     "prepacked::small::f16",
     "spgemm::long_b_rows::f64",
     "spgemm::long_a_rows::f64",
@@ -51,6 +55,7 @@ const PLAIN_PARTS: &[&str] = &[
 const CRAMPED_PARTS: &[&str] = &[
     "api::",
     "prune::shapes",
+    "backward::large::f16",
     "gemm::strides::f16",
     "gemm::batches::f16",
     "gemm24::few_tokens::f16",
@@ -96,7 +101,7 @@ pub fn register(suite: &mut Suite) {
     let cramped = WgpuOptions { limits: Some(limits), ..WgpuOptions::default() };
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
         spare_software(&mut tests, CRAMPED_PARTS);
-        tests.matmul_forcing(&[]).add("api::spgemm_windows", spgemm_windows);
+        tests.matmul_forcing(&[]).backward().add("api::spgemm_windows", spgemm_windows);
     }
 }
 

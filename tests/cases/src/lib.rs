@@ -4,6 +4,7 @@
 //! over the device, so a change to a backend recompiles little.
 
 mod array;
+mod backward;
 mod compare;
 mod limits;
 mod matmul;

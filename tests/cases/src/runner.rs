@@ -11,7 +11,7 @@ use sparsefuse_core::{Backend, DType, Device, Error, Result};
 use crate::matmul::Sequence;
 use crate::properties::Property;
 use crate::report::Report;
-use crate::{limits, matmul, memory, prune, spgemm};
+use crate::{backward, limits, matmul, memory, prune, spgemm};
 
 const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
 const BACKENDS: [&str; 6] = ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "any"];
@@ -152,7 +152,7 @@ impl<D: Device> Tests<'_, D> {
     where
         D: Backend,
     {
-        self.memory().matmul().spgemm()
+        self.memory().matmul().backward().spgemm()
     }
 
     /// Adds the tests of buffers, tensors and views.
@@ -196,6 +196,15 @@ impl<D: Device> Tests<'_, D> {
         matmul::register(&mut self.group, &subjects);
         prune::register(&mut self.group, &subjects);
         self
+    }
+
+    /// Adds the tests of the product's backward pass.
+    pub fn backward(&mut self) -> &mut Self
+    where
+        D: Backend,
+    {
+        backward::register(&mut self.group, &self.device);
+        self.add("backward::reuse", backward::reuse).add("backward::errors", backward::errors)
     }
 
     /// Adds the tests of SpGEMM.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sparsefuse_core::ops::Sparse24Ops;
 use sparsefuse_core::{
-    Activation, DType, Element, Layout, Result, Tensor, View, Weights, with_element,
+    Activation, DType, Element, Layout, Result, Tensor, View, ViewMut, Weights, with_element,
 };
 use sparsefuse_ops_gemm::{Matmul, MatmulExt, Prepacked};
 use sparsefuse_ops_sparse::{Sparse24, Sparse24Ext, Sparse24Matrix};
@@ -111,14 +111,23 @@ fn probe(subject: &(dyn Subject + 'static), dtype: DType) -> Result<()> {
 struct On<T, D>(D, PhantomData<T>);
 
 /// A [`Stored`] on the device.
-struct Uploaded<T: Element, D: Sparse24Ops>(Tensor<T, D>, Layout);
+pub struct Uploaded<T: Element, D: Sparse24Ops>(Tensor<T, D>, Layout);
 
 impl<T: Element, D: Sparse24Ops> Uploaded<T, D> {
-    fn view(&self) -> Result<View<'_, T, D>> {
+    pub fn new(device: &D, stored: &Stored) -> Result<Self> {
+        let values = stored.memory.as_slice::<T>();
+        Ok(Self(device.upload(values, [values.len()])?, stored.layout))
+    }
+
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_, T, D>> {
+        self.0.device().clone().view_mut(self.0.memory_mut(), self.1)
+    }
+
+    pub fn view(&self) -> Result<View<'_, T, D>> {
         self.0.device().view(self.0.memory(), self.1)
     }
 
-    fn download(&self) -> Result<Stored> {
+    pub fn download(&self) -> Result<Stored> {
         Ok(Stored { layout: self.1, memory: Values::new(self.0.to_vec()?) })
     }
 }
@@ -145,8 +154,7 @@ fn download<T: Element, D: Sparse24Ops>(tensor: &Tensor<T, D>) -> Result<Stored>
 
 impl<T: Element, D: Sparse24Ops> On<T, D> {
     fn upload<E: Element>(&self, stored: &Stored) -> Result<Uploaded<E, D>> {
-        let values = stored.memory.as_slice::<E>();
-        Ok(Uploaded(self.0.upload(values, [values.len()])?, stored.layout))
+        Uploaded::new(&self.0, stored)
     }
 
     fn upload_any<E: Element>(&self, stored: Option<&Stored>) -> Result<Option<Uploaded<E, D>>> {
@@ -266,7 +274,7 @@ impl<T: Element, D: Sparse24Ops> On<T, D> {
         let Some(mut out) = self.upload_any(call.out.as_ref())? else {
             return download(&matmul.run()?);
         };
-        let view = self.0.view_mut(out.0.memory_mut(), out.1)?;
+        let view = out.view_mut()?;
         match (explanation, call.finish) {
             (Some(explanation), _) => *explanation = matmul.explain(view)?,
             (None, Finish::Run | Finish::RunInto) => matmul.run_into(view)?,
@@ -312,7 +320,7 @@ impl<T: Element, D: Sparse24Ops> Subject for On<T, D> {
         let packed = self.pack24(source)?;
         let dense = match self.upload_any(out)? {
             Some(mut out) => {
-                self.0.decompress24_into(&packed, self.0.view_mut(out.0.memory_mut(), out.1)?)?;
+                self.0.decompress24_into(&packed, out.view_mut()?)?;
                 out.download()?
             }
             None => download(&self.0.decompress24(&packed)?)?,
