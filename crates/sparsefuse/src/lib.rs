@@ -75,8 +75,10 @@
 //! | `cuda-standalone` | yes | With `cuda`, tells cudarc how to find the driver. Turn it off beside candle |
 //! | `wgpu` | no | `Wgpu`, on Vulkan, Metal or DirectX 12 |
 //! | `formats` | no | Matrix Market and safetensors files |
+//! | `ndarray`, `faer`, `sprs`, `nalgebra-sparse` | no | Conversions to and from that crate, in `interop` |
 //!
-//! With any backend comes `AnyDevice`, which chooses among them at run time.
+//! With any backend comes `AnyDevice`, which chooses among them at run time. The crates `half`,
+//! `cudarc` and `wgpu` are re-exported, at the versions that the calls take.
 
 #![forbid(unsafe_code)]
 
@@ -88,13 +90,15 @@ pub use any::{AnyBuffer, AnyDevice, DeviceKind};
 #[cfg(feature = "cpu")]
 pub use sparsefuse_backend_cpu::{self as cpu, Cpu};
 #[cfg(feature = "cuda")]
-pub use sparsefuse_backend_cuda::{self as cuda, Cuda};
+pub use sparsefuse_backend_cuda::{self as cuda, Cuda, cudarc};
 #[cfg(feature = "wgpu")]
-pub use sparsefuse_backend_wgpu::{self as wgpu, Wgpu, WgpuOptions};
+pub use sparsefuse_backend_wgpu::{Wgpu, WgpuBuffer, WgpuOptions, wgpu};
 pub use sparsefuse_core::prelude::*;
 pub use sparsefuse_core::{MAX_RANK, Plain, Result, half, with_element};
 #[cfg(feature = "formats")]
 pub use sparsefuse_formats as formats;
+#[cfg(feature = "interop")]
+pub use sparsefuse_interop as interop;
 #[cfg(feature = "gemm")]
 pub use sparsefuse_ops_gemm::prelude::*;
 #[cfg(feature = "sparse")]
@@ -114,6 +118,8 @@ pub mod reference {
 /// The devices, types and calls that the enabled features give.
 pub mod prelude {
     pub use sparsefuse_core::prelude::*;
+    #[cfg(feature = "interop")]
+    pub use sparsefuse_interop::prelude::*;
     #[cfg(feature = "gemm")]
     pub use sparsefuse_ops_gemm::prelude::*;
     #[cfg(feature = "sparse")]

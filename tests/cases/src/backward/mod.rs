@@ -11,6 +11,7 @@ use self::subject::Subject;
 pub use self::subject::{errors, reuse};
 use crate::array::{Array, Storage};
 use crate::compare::{Wanted, compare};
+use crate::properties::extent;
 use crate::report::Report;
 use crate::runner::{Cost, Group, Typed};
 use crate::values::{self, pick};
@@ -18,18 +19,20 @@ use crate::values::{self, pick};
 type Test = fn(&Typed<dyn Subject>, &mut Report);
 
 pub fn register<D: Backend>(group: &mut Group, device: &D) {
-    let tests: [(&str, Test); 6] = [
+    let tests: [(&str, Test); 5] = [
         ("activations", activations),
         ("slopes", slopes),
         ("batches", batches),
         ("empty", empty),
-        ("random", |typed, report| (0..24).for_each(|_| check(typed, report, any_case(40)))),
         ("large", large),
     ];
     for typed in subject::subjects(device) {
         for (name, test) in tests {
             group.add_typed(&format!("backward::{name}"), Cost::Light, &typed, test);
         }
+        group.add_property("backward", &typed, |typed, report, largest| {
+            check(typed, report, any_case(largest.min(80)));
+        });
         if typed.dtype.size() > 2 {
             group.add_typed("backward::differences", Cost::Light, &typed, finite_differences);
         }
@@ -145,7 +148,7 @@ fn large(typed: &Typed<dyn Subject>, report: &mut Report) {
 }
 
 fn any_case(largest: usize) -> Case {
-    let extents = [(); 3].map(|()| pick(&[1, 8, largest]).min(fastrand::usize(1..=largest)));
+    let extents = [(); 3].map(|()| extent(largest));
     let (batches, stored) = (pick(&BATCHES[..7]), |it: Array| it.stored(pick(&Storage::ALL)));
     let case = Case::batched(batches, extents);
     let addend = || {
