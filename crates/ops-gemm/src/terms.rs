@@ -120,43 +120,54 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             [layouts[broadcast::A], layouts[broadcast::B], layouts[broadcast::GATING]] = [None; 3];
         }
         let launches = Launches::new(shape, k, layouts);
-        let [batches, m, n, k] = launches.extents();
-
         let memory = output_memory(out);
         (0..launches.count()).try_for_each(|launch| {
-            let operand = |view: &View<'a, T, D>, index| Operand {
-                memory: view.memory(),
-                at: launches.placement(launch, index),
-            };
-            let weights = |weights: &Weights<'a, T, D>, index| match weights {
-                Weights::Dense(view) => GemmWeights::Dense(operand(view, index)),
-                Weights::Prepacked(packed) => GemmWeights::Prepacked(*packed),
-                Weights::Sparse24(packed) => GemmWeights::Sparse24(*packed),
-            };
-            visit(Gemm {
-                batches,
-                m,
+            let out =
+                Output { memory: &mut *memory, at: launches.placement(launch, broadcast::OUT) };
+            self.describe_one(&launches, launch, output(out), earlier, &mut visit)
+        })
+    }
+
+    /// Out of line, or the compiler prepares every operand for a loop that mostly runs once.
+    #[inline(never)]
+    fn describe_one(
+        &self,
+        launches: &Launches,
+        launch: usize,
+        out: GemmOutput<'_, T, D>,
+        earlier: Earlier,
+        visit: &mut impl FnMut(Gemm<'_, T, D>) -> Result<()>,
+    ) -> Result<()> {
+        let [batches, m, n, k] = launches.extents();
+        let operand = |view: &View<'a, T, D>, index| Operand {
+            memory: view.memory(),
+            at: launches.placement(launch, index),
+        };
+        let weights = |weights: &Weights<'a, T, D>, index| match weights {
+            Weights::Dense(view) => GemmWeights::Dense(operand(view, index)),
+            Weights::Prepacked(packed) => GemmWeights::Prepacked(*packed),
+            Weights::Sparse24(packed) => GemmWeights::Sparse24(*packed),
+        };
+        visit(Gemm {
+            batches,
+            m,
+            n,
+            k,
+            a: operand(&self.a, broadcast::A),
+            weights: weights(&self.b, broadcast::B),
+            gating: self.b2.as_ref().map(|b2| Gating {
+                weights: weights(b2, broadcast::GATING),
+                bias: self.bias2.as_ref().map(|bias| bias_operand(bias, n)),
+            }),
+            epilogue: self.epilogue.describe(
                 n,
-                k,
-                a: operand(&self.a, broadcast::A),
-                weights: weights(&self.b, broadcast::B),
-                gating: self.b2.as_ref().map(|b2| Gating {
-                    weights: weights(b2, broadcast::GATING),
-                    bias: self.bias2.as_ref().map(|bias| bias_operand(bias, n)),
-                }),
-                epilogue: self.epilogue.describe(
-                    n,
-                    earlier,
-                    |_| launches.placement(launch, broadcast::C),
-                    |_| launches.placement(launch, broadcast::RESIDUAL),
-                ),
-                out: output(Output {
-                    memory: &mut *memory,
-                    at: launches.placement(launch, broadcast::OUT),
-                }),
-                allow_tf32: self.allow_tf32,
-                kernel: self.kernel,
-            })
+                earlier,
+                |_| launches.placement(launch, broadcast::C),
+                |_| launches.placement(launch, broadcast::RESIDUAL),
+            ),
+            out,
+            allow_tf32: self.allow_tf32,
+            kernel: self.kernel,
         })
     }
 }
