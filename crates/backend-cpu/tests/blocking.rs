@@ -70,7 +70,8 @@ impl Guarded {
     }
 }
 
-fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 3]) {
+/// Returns the plans that ran.
+fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 3]) -> Vec<String> {
     let (a, mut w, earlier) =
         (random.integers(m * k), random.integers(n * k), random.integers(m * n));
     for group in w.chunks_mut(k).flat_map(|row| row.chunks_mut(4)) {
@@ -82,45 +83,66 @@ fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 
     let products = a
         .chunks(k)
         .flat_map(|a| w.chunks(k).map(|w| a.iter().zip(w).map(|(a, w)| a * w).sum::<i32>()));
-    let expected: Vec<T> =
-        products.zip(&earlier).map(|(sum, earlier)| T::from_f64((sum + earlier).into())).collect();
+    // The product alone, added to the output, or gated by itself and then added.
+    let form = random.below(3);
+    let results = products.zip(&earlier).map(|(sum, earlier)| match form {
+        0 => sum,
+        1 => sum + earlier,
+        _ => sum * sum + earlier,
+    });
+    let out_transposed = random.below(4) == 0;
+    let mut expected = Guarded::new::<T>(&results.collect::<Vec<_>>(), [m, n], out_transposed);
 
     let device = Cpu::new();
     let mut a = Guarded::new::<T>(&a, [m, k], random.below(3) == 0);
     let mut w = Guarded::new::<T>(&w, [n, k], random.below(2) == 0);
     let (a, w) = (a.view::<T>(), w.view::<T>());
     let (prepacked, sparse) = (device.prepack(w).unwrap(), device.compress24(w).unwrap());
-    let kernels = device.matmul_kernels();
+    let (kernels, mut plans) = (device.matmul_kernels(), Vec::new());
     for weights in [w.t().into(), prepacked.t(), sparse.t()] {
         for forced in [0, 1, 2, 3] {
             let mut product = device.matmul(a, weights);
             if forced > 0 {
                 product = product.kernel(kernels[random.below(kernels.len())]);
             }
-            let mut out = Guarded::new::<T>(&earlier, [m, n], false);
-            let mut view =
-                device.view_mut(out.memory::<T>(), Layout::packed([m, n]).unwrap()).unwrap();
+            if form == 2 {
+                product = product.gated(weights);
+            }
+            let mut out = Guarded::new::<T>(&earlier, [m, n], out_transposed);
+            let mut view = device.view_mut(out.memory::<T>(), expected.layout).unwrap();
             let plan = pool.install(|| product.explain(&mut view));
-            match pool.install(|| product.add_into(view)) {
+            plans.extend(plan.as_ref().ok().cloned());
+            let run = || if form == 0 { product.run_into(view) } else { product.add_into(view) };
+            match pool.install(run) {
                 Err(Error::Unsupported(_)) if forced > 0 => {}
                 result => {
                     result.unwrap();
-                    assert!(out.memory::<T>() == expected, "{a:?} by {w:?} in {plan:?}");
+                    assert!(
+                        out.memory::<T>() == expected.memory::<T>(),
+                        "{a:?} by {w:?} in {plan:?}"
+                    );
                 }
             }
         }
     }
+    plans
 }
 
 #[test]
 fn every_split_gives_the_exact_product_within_bounds() {
     let pools =
         [1, 3, 16].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
-    let mut random = Random(1);
-    for turn in 0..360 {
+    let (mut random, mut plans) = (Random(1), Vec::new());
+    for turn in 0..600 {
         let extents = std::iter::repeat_with(|| [11, 12, 13].map(|bits| random.extent(bits)))
             .find(|[m, n, k]| (m + 8) * (n + 8) * (k + 16) < 16 << 20)
             .unwrap();
-        with_element!(DType::ALL[turn % 4], T => check::<T>(&mut random, &pools[turn % 3], extents));
+        let pool = &pools[turn % 3];
+        plans.extend(
+            with_element!(DType::ALL[turn % 4], T => check::<T>(&mut random, pool, extents)),
+        );
+    }
+    for path in ["outer lanes=M", "dot lanes=M", "segments", "expanded", "permute24 small"] {
+        assert!(plans.iter().any(|plan| plan.contains(path)), "no product ran with {path}");
     }
 }

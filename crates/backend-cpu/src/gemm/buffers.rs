@@ -1,9 +1,12 @@
 //! A worker's scratch memory.
 
 use super::kernel_set::Method;
-use super::plan::{Feed, Plan};
-use super::problem::{Problem, Source};
+use super::plan::{Drain, Feed, Plan};
+use super::problem::Problem;
 use crate::simd::{Grid, LINE, odd_lines};
+
+/// How many lanes of a band are transposed at a time.
+pub const TURNED_LANES: usize = 64;
 
 pub struct Buffers {
     /// The cells of a block of panels.
@@ -14,7 +17,7 @@ pub struct Buffers {
     pub sums: Grid,
     /// The task's sums of the gated form's factor.
     pub gating: Grid,
-    /// The cells of a band of each, transposed.
+    /// The cells of part of a band of each, transposed.
     pub turned: [Grid; 2],
     /// The size of them all.
     pub bytes: usize,
@@ -30,32 +33,31 @@ impl Buffers {
             bytes += count * row;
             grid
         };
-        let (set, cells) = (plan.set, plan.split.cells);
-        let (width, swapped) = (set.cell_width(), plan.method == Method::Gather24);
+        let (set, cells) = (plan.set, plan.split.cells.longest());
+        let task_rows = plan.split.rows.longest();
+        let (width, band) = (set.cell_width(), plan.band.min(task_rows));
 
-        let panels = if swapped {
+        let panels = if plan.method == Method::Gather24 {
             take(plan.depth.next_multiple_of(4), cells.next_power_of_two() * LINE, LINE)
         } else {
-            let ragged = matches!(problem.weights, Source::Plain(_))
-                && plan.method == Method::Outer
-                && plan.lanes & (width - 1) != 0;
             let steps = if set.copy_pairs.is_some() { plan.depth.div_ceil(2) } else { plan.depth };
-            let count = if plan.feed == Feed::Copied || ragged { cells } else { 0 };
-            take(count, odd_lines(steps * LINE), LINE).t()
+            take(usize::from(plan.feed == Feed::Copied) * cells, odd_lines(steps * LINE), LINE).t()
         };
-        let row_bytes = odd_lines((plan.depth + width) * plan.row_size);
-        let rows =
-            take(usize::from(plan.copies_rows) * plan.band, row_bytes, width * plan.row_size);
+        let row_bytes = odd_lines(set.cells(plan.depth) * width * plan.row_size);
+        let rows = take(usize::from(plan.copies_rows) * band, row_bytes, width * plan.row_size);
 
-        // A kernel writes its whole height, even where the rows end sooner.
-        let (task_rows, gated) = (plan.split.rows + plan.strip, problem.products() - 1);
-        let kept_rows = if plan.depth < problem.k { task_rows } else { plan.band };
+        let kept_rows = match plan.drain {
+            Drain::Direct => 0,
+            _ if plan.depth < problem.k && plan.split.segments.parts == 1 => task_rows,
+            _ => band,
+        };
+        let gated = problem.products() - 1;
         let sums = take(kept_rows, odd_lines(cells * LINE), set.sum_size());
         let gating = take(gated * task_rows, sums.row, sums.column);
 
-        let (tokens, row_bytes) =
-            (usize::from(swapped) * cells * width, odd_lines(plan.band * set.sum_size()));
-        let turned = [take(tokens, row_bytes, LINE), take(gated * tokens, row_bytes, LINE)];
+        let lanes = usize::from(plan.drain == Drain::Turned) * TURNED_LANES.min(cells * width);
+        let row_bytes = odd_lines(band * set.sum_size());
+        let turned = [take(lanes, row_bytes, LINE), take(gated * lanes, row_bytes, LINE)];
         Self { panels, rows, sums, gating, turned, bytes }
     }
 }

@@ -1,28 +1,66 @@
-//! Which kernel runs a product. Costs are counted in vector multiplies.
+//! Which kernel runs a product, and which way round. Costs are counted in vector multiplies.
 
-use sparsefuse_core::{Error, Result};
+use sparsefuse_core::{Activation, Error, Result};
 
 use super::Order;
+use super::copy::FEW_ROWS;
 use super::kernel_set::{KernelSet, Method};
 use super::kernels::DOT_COLUMNS;
-use super::problem::{Problem, Source};
-use crate::simd::favours_16_bits;
+use super::problem::{Problem, Side};
+use crate::simd::is_amd;
 
+/// Moving one vector as it is.
+const MOVE: f32 = 2.0;
 /// Moving one vector through a transposition.
 const TRANSPOSE: f32 = 5.0;
 /// Packing one vector of weights, and waiting for it with no multiplies to hide the wait.
 pub const PACK: f32 = 10.0;
+/// Moving one value on its own.
+const SCATTER: f32 = 1.5;
+/// Starting on a row, in a copy or in the epilogue.
+const ROW: f32 = 4.0;
+/// Adding up the lanes of one sum.
+const FOLD: f32 = 4.0;
+/// A step of a tile takes this long however few its sums are, since each waits for the last.
+const LATENCY: f32 = 4.0;
+/// The most rows that share one copy of the panels. It bounds the scratch memory for their sums.
+pub const MAX_ROWS: usize = 1056;
 
-/// The kernel that the call names, or else the fastest one.
-pub fn choose(problem: &Problem) -> Result<(&'static KernelSet, Method)> {
-    let mut sets = KernelSet::supported(problem.dtype);
-    let chosen = match problem.kernel {
-        None => sets.find_map(|set| Some((set, fastest(set, problem)?))),
-        Some(name) => sets
-            .flat_map(|set| Method::ALL.map(|method| (set, method)))
-            .find(|&(set, method)| set.name(method) == Some(name) && can_run(set, method, problem)),
-    };
-    chosen.ok_or_else(|| {
+/// A way to run a product.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub set: &'static KernelSet,
+    pub method: Method,
+    /// Whether the lanes are tokens and the rows are the weights', not the other way round.
+    pub swapped: bool,
+    /// Of one batch.
+    pub cost: f32,
+}
+
+/// The fastest way, with the kernel that the call names if it does.
+pub fn choose(problem: &Problem) -> Result<Choice> {
+    let sides = problem.sides();
+    let mut best: Option<Choice> = None;
+    for set in KernelSet::supported(problem.dtype) {
+        for method in Method::ALL {
+            let named = problem.kernel.is_none_or(|name| set.name(method) == Some(name));
+            for (swapped, sides) in [(false, sides), (true, [sides[1], sides[0]])] {
+                if named && can_run(set, method, sides, problem.k) {
+                    // Where the two are close, tokens are the better rows: they are fewer, as a rule.
+                    let doubt = if swapped { 1.03 } else { 1.0 };
+                    let cost = doubt * Costs::new(set, problem).total(method, sides);
+                    if best.is_none_or(|best| cost < best.cost) {
+                        best = Some(Choice { set, method, swapped, cost });
+                    }
+                }
+            }
+        }
+        // Pairs do not suit every layout, but no later set is better than one of single values.
+        if best.is_some() && set.copy_pairs.is_none() {
+            break;
+        }
+    }
+    best.ok_or_else(|| {
         let name = problem.kernel.unwrap_or("this processor");
         Error::Unsupported(format!(
             "{name} cannot multiply {} weights in this layout",
@@ -31,53 +69,179 @@ pub fn choose(problem: &Problem) -> Result<(&'static KernelSet, Method)> {
     })
 }
 
-fn can_run(set: &KernelSet, method: Method, problem: &Problem) -> bool {
+#[inline]
+fn can_run(set: &KernelSet, method: Method, [rows, lanes]: [Side; 2], k: usize) -> bool {
     let pairs = set.copy_pairs.is_some();
-    match (method, problem.weights) {
-        (Method::Outer, Source::Plain(_)) => true,
-        (Method::Outer, Source::Packed(weights)) => {
-            weights.order == if pairs { Order::Pairs } else { Order::Single }
-        }
-        (Method::Dot, Source::Plain(weights)) => {
-            weights.first.column == problem.dtype.size() && (!pairs || problem.k.is_multiple_of(2))
-        }
-        (Method::Permute24 | Method::Gather24, Source::Packed(weights)) => {
-            weights.order == Order::Sparse24 && set.name(method).is_some()
-        }
+    match (method, rows.order, lanes.order) {
+        (Method::Outer, Order::Rows, Order::Rows) => true,
+        (Method::Outer, Order::Rows, Order::Single) => !pairs,
+        (Method::Outer, Order::Rows, Order::Pairs) => pairs,
+        (Method::Dot, Order::Rows, Order::Rows) => lanes.along_k && (!pairs || k.is_multiple_of(2)),
+        (Method::Permute24, Order::Rows, Order::Sparse24) => true,
+        (Method::Gather24, Order::Sparse24, Order::Rows) => !set.gather24.is_empty(),
         _ => false,
     }
 }
 
-/// `None` if a later set would be faster, or if this one cannot read the weights.
-fn fastest(set: &KernelSet, problem: &Problem) -> Option<Method> {
-    let [m, n, k] = [problem.m, problem.n, problem.k.max(1)].map(|extent| extent as f32);
-    let (lanes, width) = (set.lanes as f32, set.cell_width());
-    let padded =
-        |extent: usize, unit: usize| (extent + (extent.wrapping_neg() & (unit - 1))) as f32;
-    let runs = |method| can_run(set, method, problem);
-    if runs(Method::Gather24) {
-        // For each vector of weights: a shuffle and a multiply, against a load and a multiply for
-        // each vector of tokens, a broadcast for each tile of them, and two transpositions.
-        let tiles = problem.m.div_ceil(set.gather24[0].cells * width) as f32;
-        let gather =
-            0.6 * padded(problem.m, width) + 0.35 * lanes * tiles + TRANSPOSE * (m / n + m / k);
-        return Some(if gather < 0.83 * m { Method::Gather24 } else { Method::Permute24 });
+/// Whether the sums must be transposed before they meet the output.
+#[inline]
+pub fn turns([rows, lanes]: [Side; 2]) -> bool {
+    !lanes.along_out && rows.along_out && rows.extent > 1
+}
+
+/// Whether [`Method::Outer`] should widen 16-bit rows for each tile, rather than once in a copy.
+#[inline]
+pub fn converts_rows(set: &KernelSet, [rows, lanes]: [Side; 2]) -> bool {
+    let few_tiles = lanes.extent <= 3 * set.cell_width();
+    set.converts() && rows.along_k && rows.extent >= set.outer_on_rows[0].rows && few_tiles
+}
+
+/// The model of one product on one instruction set.
+struct Costs<'a> {
+    set: &'a KernelSet,
+    problem: &'a Problem<'a>,
+    pairs: bool,
+}
+
+impl<'a> Costs<'a> {
+    #[inline]
+    fn new(set: &'a KernelSet, problem: &'a Problem) -> Self {
+        Self { set, problem, pairs: set.copy_pairs.is_some() }
     }
-    if runs(Method::Permute24) {
-        return Some(Method::Permute24);
+
+    #[inline]
+    fn total(&self, method: Method, sides: [Side; 2]) -> f32 {
+        let products = float(self.problem.products());
+        products * (self.multiplies(method, sides) + self.copies(method, sides)) + self.sums(sides)
     }
-    if runs(Method::Dot) {
-        // Dot products pay to fold each sum across its lanes, where outer products pay to pack.
-        let converts = set.converts() && !favours_16_bits();
-        let dot = padded(problem.n, DOT_COLUMNS)
-            * m
-            * (if converts { 1.5 } else { 1.1 } + TRANSPOSE * lanes / k.min(1024.0));
-        if dot < padded(problem.n, width) * (m + PACK) {
-            return Some(Method::Dot);
+
+    #[inline]
+    fn multiplies(&self, method: Method, [rows, lanes]: [Side; 2]) -> f32 {
+        let (set, k, height) = (self.set, self.problem.k, float(rows.extent));
+        let (vectors, share) =
+            (self.cell_vectors(lanes.extent), if self.pairs { 0.5 } else { 1.0 });
+        match method {
+            Method::Outer => {
+                // A narrow tile has more broadcasts to its multiplies, and hides their misses less.
+                let broadcast = match rows.extent.saturating_mul(k) > set.cache_bytes {
+                    _ if is_amd() => 0.1,
+                    true => 0.7,
+                    false => 0.25,
+                };
+                (height * (vectors + broadcast)).max(LATENCY) * share * float(k)
+            }
+            Method::Dot => {
+                let converts = set.converts() && !is_amd();
+                let steps = self.vectors(k >> usize::from(self.pairs));
+                let sum = steps * if converts { 1.5 } else { 1.15 } + FOLD + steps / 16.0;
+                (height * sum + ROW) * padded(lanes.extent, DOT_COLUMNS)
+            }
+            // Each of half the multiplies needs a shuffle, or a load and its share of a broadcast.
+            Method::Permute24 => {
+                let share = if self.pairs { 0.7 } else { 1.0 };
+                (share * height * vectors).max(LATENCY / 2.0) * padded(k, 4)
+            }
+            Method::Gather24 => {
+                let tiles = float(lanes.extent.div_ceil(set.gather24[0].cells * set.cell_width()));
+                (0.6 * vectors + 0.35 * tiles)
+                    * padded(rows.extent, set.cell_width())
+                    * padded(k, 4)
+            }
         }
     }
-    // A few tokens are bound by memory, and only single values can be read where they lie.
-    let packs_in_vain =
-        set.copy_pairs.is_some() && problem.m <= 6 && matches!(problem.weights, Source::Plain(_));
-    (runs(Method::Outer) && !packs_in_vain).then_some(Method::Outer)
+
+    #[inline]
+    fn copies(&self, method: Method, [rows, lanes]: [Side; 2]) -> f32 {
+        let k = self.problem.k;
+        let rows_stay = match method {
+            Method::Gather24 => true,
+            Method::Dot => rows.along_k,
+            _ if self.pairs => rows.along_k && k.is_multiple_of(2),
+            Method::Permute24 => rows.along_k && !self.set.converts() && k.is_multiple_of(4),
+            Method::Outer if self.set.converts() => {
+                !lanes.across && converts_rows(self.set, [rows, lanes])
+            }
+            Method::Outer => rows.along_k || rows.near,
+        };
+        let rows_copy = if rows_stay {
+            0.0
+        } else {
+            self.copy([rows.extent, k], [rows.across, rows.along_k], TRANSPOSE)
+        };
+        let panels_copy = match method {
+            _ if lanes.order != Order::Rows => 0.0,
+            Method::Dot => 0.0,
+            Method::Outer if lanes.across && self.pairs => {
+                PACK * self.cell_vectors(lanes.extent) * float(k.div_ceil(2))
+            }
+            Method::Outer if lanes.across => self.cell_vectors(lanes.extent) * float(k),
+            _ => {
+                let steps = k >> usize::from(self.pairs && lanes.along_k);
+                let cached = lanes.extent.saturating_mul(lanes.span) <= self.set.cache_bytes;
+                self.copy(
+                    [steps, lanes.extent],
+                    [lanes.along_k, lanes.across],
+                    if cached { TRANSPOSE } else { PACK },
+                )
+            }
+        };
+        rows_copy + panels_copy * (1.0 + float(rows.extent) / MAX_ROWS as f32)
+    }
+
+    /// Storing the sums, and taking them through the epilogue.
+    #[inline]
+    fn sums(&self, sides @ [rows, lanes]: [Side; 2]) -> f32 {
+        let finish = match self.problem.activation {
+            Activation::None | Activation::Relu => 3.0,
+            _ => 16.0,
+        };
+        let (height, width) = (float(rows.extent), float(lanes.extent));
+        let stores = MOVE * height * self.cell_vectors(lanes.extent);
+        stores
+            + if turns(sides) {
+                self.copy([lanes.extent, rows.extent], [true, false], TRANSPOSE)
+                    + width * (finish * self.vectors(rows.extent) + ROW)
+            } else if !lanes.along_out {
+                height * (finish * self.vectors(lanes.extent) + SCATTER * width + ROW)
+            } else if self.problem.is_bare_sum() {
+                0.0
+            } else {
+                height * (finish * self.vectors(lanes.extent) + ROW)
+            }
+    }
+
+    /// Copying a block into rows of cells. `contiguous` says along which axes its source is.
+    #[inline]
+    fn copy(&self, [rows, columns]: [usize; 2], contiguous: [bool; 2], transpose: f32) -> f32 {
+        match contiguous {
+            [_, true] => float(rows) * (MOVE * self.cell_vectors(columns) + ROW),
+            [true, _] if rows > FEW_ROWS => {
+                transpose * padded(rows, self.set.lanes) * self.cell_vectors(columns)
+            }
+            _ => float(rows) * (SCATTER * float(columns) + PACK * self.cell_vectors(columns)),
+        }
+    }
+
+    #[inline]
+    fn vectors(&self, values: usize) -> f32 {
+        float(values.saturating_add(self.set.lanes - 1) >> self.set.lanes.ilog2())
+    }
+
+    /// The vectors in the whole cells that hold `values`.
+    #[inline]
+    fn cell_vectors(&self, values: usize) -> f32 {
+        float((self.set.cells(values) * self.set.cell_width()) >> self.set.lanes.ilog2())
+    }
+}
+
+/// Extents fit an `isize`, which converts in one instruction.
+#[inline]
+fn float(extent: usize) -> f32 {
+    extent as isize as f32
+}
+
+/// `extent`, rounded up to a multiple of a power of two.
+#[inline]
+fn padded(extent: usize, unit: usize) -> f32 {
+    float(extent) + float(extent.wrapping_neg() & (unit - 1))
 }

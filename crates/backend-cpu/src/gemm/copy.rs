@@ -12,6 +12,9 @@ const ROWS_AHEAD: usize = 6;
 /// And it does not follow as many streams as a square has columns.
 const COLUMN_AHEAD: usize = 6 * LINE;
 
+/// Up to this many rows are gathered faster than a whole square is transposed.
+pub const FEW_ROWS: usize = 2;
+
 /// Values in a cell.
 pub const fn cell_width<V: Vector>() -> usize {
     LINE / size_of::<V::Scalar>()
@@ -41,7 +44,8 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Routine for Copier<V, From, To> 
     unsafe fn run(block: &Block) {
         // SAFETY: the caller's promises carry over.
         unsafe {
-            if block.from.row == From::SIZE && block.from.column != From::SIZE {
+            let &Block { from, shape: [rows, _], .. } = block;
+            if from.row == From::SIZE && from.column != From::SIZE && rows > FEW_ROWS {
                 Self::by_squares(block);
             } else {
                 Self::by_rows(block);

@@ -2,10 +2,10 @@
 //! rounded and stored once.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use sparsefuse_core::Activation;
 
+use super::runs::{Along, Down, Run};
 use crate::simd::{Format, Grid, Lanes, Native, Routine, Vector, opaque, prefetch};
 
 /// A matrix of the call's element type, or of the sums' type if it is `wide`.
@@ -22,11 +22,29 @@ pub struct Terms {
     pub beta: f64,
     pub activation: Activation,
     pub c: Option<Term>,
+    /// Neither bias is wide.
     pub bias: Option<Term>,
     pub gating_bias: Option<Term>,
     pub residual: Option<Term>,
     /// Either the same as `c` or `residual`, or apart from them.
     pub out: Term,
+}
+
+impl Terms {
+    /// Swaps the rows and the columns of every term.
+    #[inline]
+    pub fn transpose(&mut self) {
+        let transpose = |term: &mut Option<Term>| {
+            if let Some(term) = term {
+                term.grid = term.grid.t();
+            }
+        };
+        transpose(&mut self.c);
+        transpose(&mut self.bias);
+        transpose(&mut self.gating_bias);
+        transpose(&mut self.residual);
+        self.out.grid = self.out.grid.t();
+    }
 }
 
 /// Sums to finish. Every grid holds `shape` items, and the rows of sums are contiguous.
@@ -39,97 +57,105 @@ pub struct Sums {
     pub terms: Terms,
 }
 
-pub struct Finish<V, F>(PhantomData<(V, F)>);
+/// `N` vectors go through the activation together.
+pub struct Finish<V, F, const N: usize>(PhantomData<(V, F)>);
 
-/// How many vectors go through the activation together.
-const TOGETHER: usize = 4;
-
-impl<V: Vector, F: Format<V>> Routine for Finish<V, F> {
+impl<V: Vector, F: Format<V>, const N: usize> Routine for Finish<V, F, N> {
     type Args = Sums;
 
     #[inline(always)]
     unsafe fn run(args: &Sums) {
         let ([rows, columns], terms) = (args.shape, &args.terms);
-        let all =
-            [&terms.c, &terms.bias, &terms.gating_bias, &terms.residual].into_iter().flatten();
-        let contiguous = all.chain([&terms.out]).all(|term| term.grid.column == Self::size(term));
-        let bulk = if contiguous { columns - columns % (TOGETHER * V::LANES) } else { 0 };
-        let tall = if contiguous { rows - rows % TOGETHER } else { 0 };
-        // Vectors go together along the rows, and then down the columns that are left.
-        let mut runs = Runs { rows: 0..rows, columns: 0..bulk, step: [0, V::LANES] };
-        loop {
-            // SAFETY: these parts lie within the shape, and are contiguous.
-            unsafe { Self::finish_all::<TOGETHER>(args, &runs) };
-            if runs.step[0] == 1 || bulk == columns {
-                break;
-            }
-            runs = Runs { rows: 0..tall, columns: bulk..columns, step: [1, 0] };
+        let Terms { c, bias, gating_bias, residual, out, .. } = terms;
+        let bare = c.is_none() & bias.is_none() & residual.is_none() & args.gating.is_none();
+        if bare
+            && terms.alpha == 1.0
+            && terms.activation == Activation::None
+            && out.grid.column == F::SIZE
+            && Self::size(out) == F::SIZE
+        {
+            // SAFETY: the caller's promises carry over.
+            return unsafe { Self::round(args) };
         }
-        // SAFETY: this part lies within the shape.
-        unsafe {
-            Self::finish_all::<1>(
-                args,
-                &Runs { rows: tall..rows, columns: bulk..columns, step: [1, 0] },
-            )
+        let straight = |term: &Option<Term>| {
+            term.as_ref().is_none_or(|term| [0, Self::size(term)].contains(&term.grid.column))
         };
+        let all_straight = out.grid.column == Self::size(out)
+            && straight(c) & straight(bias) & straight(gating_bias) & straight(residual);
+        // Vectors go together along the rows, and then down the columns that are left.
+        let bulk = if all_straight { columns - columns % (N * V::LANES) } else { 0 };
+        let (mut row, mut column) = (0, 0);
+        while bulk > 0 && row < rows {
+            // SAFETY: the run lies within the shape, in rows that are contiguous or constant.
+            unsafe { Self::finish(args, Along { row, column }) };
+            column += N * V::LANES;
+            if column == bulk {
+                (row, column) = (row + 1, 0);
+            }
+        }
+        (row, column) = (0, bulk);
+        while bulk < columns && row < rows {
+            let shape = [N.min(rows - row), V::LANES.min(columns - column)];
+            // SAFETY: the run lies within the shape.
+            unsafe { Self::finish(args, Down { row, column, shape }) };
+            column += V::LANES;
+            if column >= columns {
+                (row, column) = (row + N, bulk);
+            }
+        }
     }
 }
 
-/// A part of the sums, to cover with runs of vectors that lie `step` rows and columns apart.
-struct Runs {
-    rows: Range<usize>,
-    columns: Range<usize>,
-    step: [usize; 2],
-}
-
-/// Where a run starts, how its vectors follow each other, and how many values each has.
-#[derive(Clone, Copy)]
-struct Run {
-    at: [usize; 2],
-    step: [usize; 2],
-    count: usize,
-}
-
-impl<V: Vector, F: Format<V>> Finish<V, F> {
-    /// Runs of several vectors must fit the part exactly, in grids that are contiguous.
+impl<V: Vector, F: Format<V>, const N: usize> Finish<V, F, N> {
+    /// Stores the sums as they are, in an output of contiguous elements.
     #[inline(always)]
-    unsafe fn finish_all<const N: usize>(args: &Sums, Runs { rows, columns, step }: &Runs) {
-        let mut row = rows.start;
-        while row < rows.end {
-            let mut column = columns.start;
-            while column < columns.end {
-                let run = Run {
-                    at: [row, column],
-                    step: *step,
-                    count: V::LANES.min(columns.end - column),
-                };
-                // Hidden, or the compiler would keep and advance an address for every vector of every term.
-                let args = opaque(std::ptr::from_ref(args).cast_mut().cast()).cast::<Sums>();
-                // SAFETY: that is still the same reference, and the run lies within the part.
-                unsafe { Self::finish::<N>(&*args, run) };
-                column += V::LANES.max(N * step[1]);
+    unsafe fn round(&Sums { sums, shape: [rows, columns], ahead, ref terms, .. }: &Sums) {
+        let (out, whole) =
+            (Grid { column: F::SIZE, ..terms.out.grid }, columns - columns % V::LANES);
+        let sums = Grid { column: size_of::<V::Scalar>(), ..sums };
+        let next = ahead.map(|[rows, columns]| out.from(rows, columns));
+        for row in 0..rows {
+            // SAFETY: the caller vouches that both grids hold the shape.
+            unsafe {
+                let mut column = 0;
+                while column < whole {
+                    F::store(
+                        V::load(sums.at(row, column), V::LANES),
+                        out.at(row, column),
+                        V::LANES,
+                    );
+                    if let Some(next) = next {
+                        prefetch(next.at(row, column));
+                    }
+                    column += V::LANES;
+                }
+                if whole < columns {
+                    let count = columns - whole;
+                    F::store(V::load(sums.at(row, whole), count), out.at(row, whole), count);
+                }
             }
-            row += (N * step[0]).max(1);
         }
     }
 
     #[inline(always)]
-    unsafe fn finish<const N: usize>(args: &Sums, run: Run) {
-        let terms = &args.terms;
+    unsafe fn finish(args: &Sums, run: impl Run) {
         // SAFETY: the caller vouches that every grid holds these values.
         unsafe {
-            let mut x = Self::scaled::<N>(args.sums, terms.alpha, run);
+            // Hidden, or the compiler would keep and advance an address for every vector of every term.
+            let args = &*opaque(std::ptr::from_ref(args).cast_mut().cast()).cast::<Sums>();
+            let terms = &args.terms;
+            let mut x = Self::scaled(args.sums, terms.alpha, run);
             if let Some(c) = &terms.c {
                 x = Self::load(c, run).mul_add(x.constant(terms.beta), x);
             }
             if let Some(bias) = &terms.bias {
-                x = x + Self::load(bias, run);
+                x = x + run.load::<V, F, N>(bias.grid);
             }
             x = x.activate(terms.activation);
             if let Some(gating) = args.gating {
                 let mut factor = Self::scaled(gating, terms.alpha, run);
                 if let Some(bias) = &terms.gating_bias {
-                    factor = factor + Self::load(bias, run);
+                    factor = factor + run.load::<V, F, N>(bias.grid);
                 }
                 x = x * factor;
             }
@@ -137,10 +163,9 @@ impl<V: Vector, F: Format<V>> Finish<V, F> {
                 x = x + Self::load(residual, run);
             }
             if let Some([rows, columns]) = args.ahead {
-                let next = Run { at: [run.at[0] + rows, run.at[1] + columns], ..run };
-                next.prefetch::<V, F, N>(terms.out.grid);
+                run.prefetch::<V, F, N>(terms.out.grid.from(rows, columns));
                 if let Some(addend) = terms.residual.as_ref().or(terms.c.as_ref()) {
-                    next.prefetch::<V, F, N>(addend.grid);
+                    run.prefetch::<V, F, N>(addend.grid.from(rows, columns));
                 }
             }
             if Self::size(&terms.out) == F::SIZE {
@@ -157,7 +182,7 @@ impl<V: Vector, F: Format<V>> Finish<V, F> {
     }
 
     #[inline(always)]
-    unsafe fn scaled<const N: usize>(sums: Grid, alpha: f64, run: Run) -> Lanes<V, N> {
+    unsafe fn scaled(sums: Grid, alpha: f64, run: impl Run) -> Lanes<V, N> {
         let sums = Grid { column: size_of::<V::Scalar>(), ..sums };
         // SAFETY: the caller vouches that the grid holds these values.
         let x = unsafe { run.load::<V, Native, N>(sums) };
@@ -165,7 +190,7 @@ impl<V: Vector, F: Format<V>> Finish<V, F> {
     }
 
     #[inline(always)]
-    unsafe fn load<const N: usize>(term: &Term, run: Run) -> Lanes<V, N> {
+    unsafe fn load(term: &Term, run: impl Run) -> Lanes<V, N> {
         // SAFETY: the caller vouches that the grid holds these values.
         unsafe {
             if Self::size(term) == F::SIZE {
@@ -173,50 +198,6 @@ impl<V: Vector, F: Format<V>> Finish<V, F> {
             } else {
                 run.load::<V, Native, N>(term.grid)
             }
-        }
-    }
-}
-
-impl Run {
-    /// The run's values in `grid`: its rows are the vectors.
-    #[inline(always)]
-    fn within<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) -> Grid {
-        let grid = if N > 1 { Grid { column: F::SIZE, ..grid } } else { grid };
-        let row = self.step[0] * grid.row + self.step[1] * grid.column;
-        Grid { row, ..grid.from(self.at[0], self.at[1]) }
-    }
-
-    #[inline(always)]
-    fn prefetch<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) {
-        let run = self.within::<V, F, N>(grid);
-        for index in 0..N {
-            prefetch(run.at(index, 0));
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn load<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) -> Lanes<V, N> {
-        let from = self.within::<V, F, N>(grid);
-        // SAFETY: the caller vouches that the grid holds the run.
-        unsafe {
-            let mut values = [V::zero(); N];
-            for index in 0..N {
-                values[index] = F::gather(from.at(index, 0), from.column, self.count);
-            }
-            Lanes(values)
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store<V: Vector, F: Format<V>, const N: usize>(
-        self,
-        grid: Grid,
-        values: Lanes<V, N>,
-    ) {
-        let to = self.within::<V, F, N>(grid);
-        for index in 0..N {
-            // SAFETY: the caller vouches that the grid holds the run.
-            unsafe { F::scatter(values.0[index], to.at(index, 0), to.column, self.count) };
         }
     }
 }

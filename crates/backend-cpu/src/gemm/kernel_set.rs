@@ -6,7 +6,7 @@ use sparsefuse_core::DType;
 
 use super::copy::{Block, Copier};
 use super::epilogue::{Finish, Sums};
-use super::kernels::{Dot, Gather24, Outer, Permute24, Tile};
+use super::kernels::{Cover, Dot, Gather24, Outer, Permute24, Tile};
 use super::pointwise::{Apply, Patch};
 use crate::simd::{self, Bf16, F16, Grid, High16, LINE, Native, Portable};
 use crate::sparse24::Chunk;
@@ -28,6 +28,7 @@ impl Method {
 /// A microkernel for tiles of one shape.
 pub struct Microkernel {
     pub rows: usize,
+    /// From 1 to 4.
     pub cells: usize,
     pub run: unsafe fn(&Tile),
 }
@@ -49,6 +50,8 @@ pub struct KernelSet {
     pub outer: Family,
     /// On panels of elements, which they convert as they load.
     pub outer_on_elements: Family,
+    /// On panels of sums' type and rows of elements, which they convert. Only for whole strips.
+    pub outer_on_rows: Family,
     pub dot: Family,
     pub permute24: Family,
     pub gather24: Family,
@@ -76,14 +79,14 @@ macro_rules! family {
         &[$(Microkernel {
             rows: $rows,
             cells: $cells,
-            run: $enter::<$kernel<$vector, $x, $w, $rows, { $cells * LINE / size_of::<$vector>() }>>,
+            run: $enter::<Cover<$kernel<$vector, $x, $w, $rows, { $cells * LINE / size_of::<$vector>() }>>>,
         }),*]
     };
 }
 
 macro_rules! dot_family {
     ($enter:ident, $vector:ty, $format:ty, [$($rows:literal),*]) => {
-        &[$(Microkernel { rows: $rows, cells: 1, run: $enter::<Dot<$vector, $format, $rows>> }),*]
+        &[$(Microkernel { rows: $rows, cells: 1, run: $enter::<Cover<Dot<$vector, $format, $rows>>> }),*]
     };
 }
 
@@ -109,7 +112,9 @@ macro_rules! kernel_sets {
     (
         @one $name:literal, $enter:ident, $dtype:ident, $vector:ty, $format:ty, $bits:ty,
         cache_bytes: $cache_bytes:expr,
+        finished_together: $together:literal,
         outer: $outer:tt,
+        strips: $strips:tt,
         dot: $dot:tt,
         permute24: $permute24:tt,
         gather24: [$(($rows:literal, $cells:literal)),*],
@@ -121,14 +126,15 @@ macro_rules! kernel_sets {
             cache_bytes: $cache_bytes,
             outer: family!($enter, Outer<$vector, Native, Native>, $outer),
             outer_on_elements: family!($enter, Outer<$vector, Native, $format>, $outer),
+            outer_on_rows: family!($enter, Outer<$vector, $format, Native>, $strips),
             dot: dot_family!($enter, $vector, $format, $dot),
             permute24: family!($enter, Permute24<$vector, Native, $format>, $permute24),
             gather24: &[$(Microkernel {
                 rows: Chunk::new(DType::$dtype).rows(),
                 cells: $cells,
-                run: $enter::<Gather24<$vector, $format, $rows, { $cells * LINE / size_of::<$vector>() }>>,
+                run: $enter::<Cover<Gather24<$vector, $format, $rows, { $cells * LINE / size_of::<$vector>() }>>>,
             }),*],
-            finish: $enter::<Finish<$vector, $format>>,
+            finish: $enter::<Finish<$vector, $format, $together>>,
             pointwise: $enter::<Apply<$vector, $format>>,
             widen: $enter::<Copier<$vector, $format, Native>>,
             widen_bits: $enter::<Copier<$vector, $bits, Native>>,
@@ -148,7 +154,9 @@ static PORTABLE: [KernelSet; 4] = {
     kernel_sets! {
         "portable", enter, Portable<f32, 4>, Portable<f64, 2>,
         cache_bytes: 192 << 10,
+        finished_together: 1,
         outer: [(2, 1)],
+        strips: [(2, 1)],
         dot: [2],
         permute24: [(1, 1)],
         gather24: [(2, 1)],
@@ -165,7 +173,9 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
         kernel_sets! {
             "avx512", enter, avx512::F32, avx512::F64,
             cache_bytes: 512 << 10,
-            outer: [(1, 4), (2, 4), (4, 4), (6, 4), (8, 3), (8, 2), (8, 1)],
+            finished_together: 4,
+            outer: [(1, 4), (2, 4), (2, 3), (4, 4), (4, 2), (4, 1), (6, 4), (8, 3), (8, 2), (8, 1)],
+            strips: [(8, 3), (8, 2), (8, 1)],
             dot: [1, 2, 4, 6],
             permute24: [(1, 4), (2, 4), (4, 4), (4, 1)],
             gather24: [(4, 4), (4, 3), (4, 2), (8, 1)],
@@ -173,12 +183,13 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
     };
     static AVX512_BF16: KernelSet = {
         use avx512::{Bf16Pairs as Pairs, F32, enter_bf16 as enter};
-        let outer: Family = family!(enter, Outer<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (6, 4), (8, 3), (8, 2), (8, 1)]);
+        let outer: Family = family!(enter, Outer<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (4, 1), (6, 4), (8, 3), (8, 2), (8, 1)]);
         let [_, plain, ..] = AVX512;
         KernelSet {
             names: names!("avx512bf16"),
             outer,
             outer_on_elements: &[],
+            outer_on_rows: &[],
             dot: dot_family!(enter, F32, Pairs, [1, 2, 4, 6]),
             permute24: family!(enter, Permute24<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (8, 2), (8, 1)]),
             gather24: &[],
@@ -191,7 +202,9 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
         kernel_sets! {
             "avx2", enter, avx2::F32, avx2::F64,
             cache_bytes: 192 << 10,
+            finished_together: 4,
             outer: [(1, 4), (2, 2), (4, 1), (6, 1)],
+            strips: [(6, 1)],
             dot: [1, 2],
             permute24: [(1, 2), (2, 1), (4, 1)],
             gather24: [(2, 3), (2, 2), (4, 1)],
@@ -200,8 +213,7 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
 
     let only_if =
         |supported: bool, sets: &'static [KernelSet]| sets.iter().filter(move |_| supported);
-    let (pairs, fast) =
-        (std::slice::from_ref(&AVX512_BF16), avx512::has_bf16() && simd::favours_16_bits());
+    let (pairs, fast) = (std::slice::from_ref(&AVX512_BF16), avx512::has_bf16() && simd::is_amd());
     only_if(fast, pairs)
         .chain(only_if(avx512::is_supported(), &AVX512))
         .chain(only_if(avx512::has_bf16() && !fast, pairs))
@@ -215,7 +227,9 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
     static NEON: [KernelSet; 4] = kernel_sets! {
         "neon", enter, neon::F32, neon::F64,
         cache_bytes: 384 << 10,
+        finished_together: 4,
         outer: [(1, 4), (2, 2), (4, 1), (6, 1)],
+        strips: [(6, 1)],
         dot: [1, 2, 4, 6],
         permute24: [(1, 1), (2, 1), (4, 1)],
         gather24: [(2, 3), (2, 2), (4, 1)],
@@ -260,6 +274,12 @@ impl KernelSet {
         Chunk::new(self.dtype).rows()
     }
 
+    /// The cells that hold `values`.
+    #[inline]
+    pub fn cells(&self, values: usize) -> usize {
+        (values + self.cell_width() - 1) >> self.cell_width().ilog2()
+    }
+
     /// Whether elements are widened before they are multiplied.
     #[inline]
     pub fn converts(&self) -> bool {
@@ -270,6 +290,54 @@ impl KernelSet {
     #[inline]
     pub fn sum_size(&self) -> usize {
         Chunk::new(self.dtype).word_bytes()
+    }
+
+    /// Covers `tile` with the best-fitting microkernels of `family`, and uses it up. It must keep its
+    /// promises for them.
+    #[inline]
+    pub unsafe fn cover(&self, family: Family, tile: &mut Tile) {
+        let width = self.cell_width();
+        let mut cells = self.cells(tile.lane_count);
+        let rows = tile.row_count.min(family[family.len() - 1].rows);
+        for kernel in family.iter().filter(|kernel| kernel.rows >= rows) {
+            let covered = match kernel.cells {
+                // A last cell on its own is slow, so two narrower tiles are better.
+                3 if cells % 3 == 1 => cells.saturating_sub(4),
+                3 => cells - cells % 3,
+                power_of_two => cells & !(power_of_two - 1),
+            };
+            if covered > 0 {
+                let lanes = tile.lane_count;
+                tile.lane_count = lanes.min(covered * width);
+                // SAFETY: this is a part of the caller's tile, with a multiple of the kernel's cells.
+                unsafe { (kernel.run)(tile) };
+                cells -= covered;
+                if cells == 0 {
+                    return;
+                }
+                tile.lane_count = lanes;
+                tile.skip(covered, covered * width);
+            }
+        }
+    }
+
+    /// A block of `[depth, lanes]` elements as panels where it lies, and how many of its steps are
+    /// ragged, if `later_steps` follow it. In the others, the last cell's spare lanes read memory
+    /// before the operand's last element, and their sums are never used.
+    #[inline]
+    pub fn in_place(
+        &self,
+        from: Grid,
+        [depth, lanes]: [usize; 2],
+        later_steps: usize,
+    ) -> (Grid, usize) {
+        let spare_bytes = (lanes.wrapping_neg() & (self.cell_width() - 1)) * self.dtype.size();
+        let ragged = match from.row {
+            _ if spare_bytes == 0 => 0,
+            0 => depth,
+            step => spare_bytes.div_ceil(step).saturating_sub(later_steps).min(depth),
+        };
+        (Grid { column: from.column.wrapping_mul(self.cell_width()), ..from }, ragged)
     }
 
     /// Copies a block whose rows run along K into panels: of pairs if this set multiplies those,

@@ -14,6 +14,8 @@ use crate::{Cpu, CpuBuffer};
 /// What a step of a panel is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
+    /// A cell along K, of one row. Weights that would fill only part of a wider panel lie so.
+    Rows,
     /// A cell of elements, for one place along K.
     Single,
     /// A cell of pairs of `bf16`, for two places along K.
@@ -55,12 +57,14 @@ impl PackedWeights {
     pub(crate) fn new(device: &Cpu, dtype: DType, order: Order, shape: [usize; 2]) -> Result<Self> {
         let chunk = Chunk::new(dtype);
         let (step_depth, step_bytes) = match order {
+            Order::Rows => (chunk.rows(), chunk.rows() * dtype.size()),
             Order::Single => (1, chunk.rows() * dtype.size()),
             Order::Pairs => (2, LINE),
             Order::Sparse24 => (chunk.depth(), chunk.bytes()),
         };
         let panel_bytes = odd_lines(shape[1].div_ceil(step_depth).saturating_mul(step_bytes));
-        let bytes = device.allocate(shape[0].div_ceil(chunk.rows()).saturating_mul(panel_bytes))?;
+        let panels = if order == Order::Rows { shape[0] } else { shape[0].div_ceil(chunk.rows()) };
+        let bytes = device.allocate(panels.saturating_mul(panel_bytes))?;
         Ok(Self { shape, order, step_depth, step_bytes, panel_bytes, bytes })
     }
 
@@ -71,6 +75,13 @@ impl PackedWeights {
         dense: Grid,
         shape: [usize; 2],
     ) -> Result<Self> {
+        if shape[0] < set.cell_width() {
+            let mut packed = Self::new(device, set.dtype, Order::Rows, shape)?;
+            let to = packed.panels_mut().t();
+            // SAFETY: the caller vouches for `dense`, and each row has room for whole cells.
+            unsafe { (set.copy_bits)(&Block { from: dense, to, shape }) };
+            return Ok(packed);
+        }
         let order = if set.copy_pairs.is_some() { Order::Pairs } else { Order::Single };
         let mut packed = Self::new(device, set.dtype, order, shape)?;
         let panels = packed.panels_mut();
@@ -89,6 +100,11 @@ impl PackedWeights {
             row: self.step_bytes,
             column: self.panel_bytes,
         }
+    }
+
+    /// The elements of weights in [`Order::Rows`], which are `size` bytes each.
+    pub(crate) fn rows(&self, size: usize) -> Grid {
+        Grid { column: size, ..self.panels().t() }
     }
 
     pub(crate) fn panels_mut(&mut self) -> Grid {

@@ -1,31 +1,43 @@
 //! How a product is cut into blocks, and which operands are copied on the way.
 //!
 //! The loop nest knows two sides. *Lanes* fill the vectors, and *rows* are broadcast. The lanes are
-//! the output's columns and the rows are tokens, except under [`Method::Gather24`], which swaps them.
+//! the output's columns and the rows are tokens, unless the plan swaps them.
 
 use std::fmt;
 
-use sparsefuse_core::{Activation, DType, Result};
+use sparsefuse_core::{DType, Result};
 
-use super::choice::choose;
+use super::Order;
+use super::choice::{Choice, MAX_ROWS, choose, converts_rows, turns};
 use super::kernel_set::{Family, KernelSet, Method};
 use super::kernels::GATHER_DEPTH;
-use super::problem::{Problem, Source};
+use super::problem::{Problem, Side};
 use super::split::Split;
-use super::tasks;
-use crate::simd::{LINE, favours_16_bits};
+use super::tasks::Team;
+use crate::simd::{LINE, is_amd, second_level_bytes};
 use crate::sparse24::Chunk;
 
 /// What the first-level cache holds with ease.
-const NEAR_BYTES: usize = 32 << 10;
+pub const NEAR_BYTES: usize = 32 << 10;
 /// Up to this many strips of rows, memory delivers weights about as fast as they are used.
 const FEW_STRIPS: usize = 12;
 /// Up to this many strips, a copy of the weights costs more than reading them awkwardly.
 const CHEAP_STRIPS: usize = 4;
 /// Rows that are transposed together: whole vectors, and whole strips of any kernel.
 const TRANSPOSED_BAND: usize = 48;
+/// A call of a kernel should multiply at least this many cells, to be worth its preparation.
+const CALL_WORK: usize = 8192;
+/// What a tile costs beyond its depth, in steps.
+const TILE_STEPS: usize = 16;
+/// Starting on a task takes about this long.
+const TASK_CYCLES: usize = 300;
+/// As many runs as memory serves well side by side.
+const SWEPT_STREAMS: usize = 32;
+/// The lanes of one or two tiles, and of the widest task.
+pub const NARROW_CELLS: usize = 4;
+const WIDEST_CELLS: usize = 128;
 /// A block of K must start where a chunk of 2:4 weights does, in any type.
-const DEEPEST_CHUNK: usize = Chunk::new(DType::F64).depth();
+pub const DEEPEST_CHUNK: usize = Chunk::new(DType::F64).depth();
 
 /// How the panels reach the kernel.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,11 +52,24 @@ pub enum Feed {
     Swept,
 }
 
+/// How the sums reach the output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Drain {
+    /// The kernel keeps them there, since there is no epilogue and no rounding.
+    Direct,
+    /// Through the epilogue.
+    Finished,
+    /// Through a transposition, and then the epilogue.
+    Turned,
+}
+
 pub struct Plan {
     pub set: &'static KernelSet,
     pub method: Method,
     pub family: Family,
+    pub swapped: bool,
     pub feed: Feed,
+    pub drain: Drain,
     /// The extents of the two sides.
     pub rows: usize,
     pub lanes: usize,
@@ -52,128 +77,219 @@ pub struct Plan {
     pub depth: usize,
     /// Rows in a tile.
     pub strip: usize,
+    /// Rows in a call of a kernel: one strip, unless that would be very little work.
+    pub call_rows: usize,
     /// Rows that are copied, and finished, together.
     pub band: usize,
-    /// Bytes in a value of the rows, as the kernel reads it.
+    /// Bytes in a value as the kernel multiplies it, and in one of the rows as it reads it.
+    step_size: usize,
     pub row_size: usize,
     pub copies_rows: bool,
-    /// Whether the rows are so many that each band comes from outside the nearest caches.
-    pub prefetches_rows: bool,
+    pub far: Far,
     pub split: Split,
 }
 
+/// What comes from outside the nearest caches, in a way that the processor does not foresee.
+#[derive(Clone, Copy, Default)]
+pub struct Far {
+    pub rows: bool,
+    /// Panels under [`Feed::Swept`].
+    pub sweep: bool,
+    pub sums: bool,
+    pub output: bool,
+}
+
 impl Plan {
+    #[inline]
     pub fn new(problem: &Problem) -> Result<Self> {
-        let (set, method) = choose(problem)?;
-        let &Problem { m, n, k, .. } = problem;
+        let choice = choose(problem)?;
+        let sides @ [rows, lanes] = swap_if(choice.swapped, problem.sides());
+        let mut plan = Self::unblocked(problem, choice, sides);
+        let (k, cells) = (problem.k, plan.split.cells.longest());
+        plan.depth = even_depth(k, plan.max_depth());
+        plan.call_rows = plan.rows_for_a_call();
+        let transposes = plan.drain == Drain::Turned || (plan.copies_rows && !rows.along_k);
+        plan.band = match plan.method {
+            Method::Gather24 => plan.call_rows,
+            _ if transposes => plan.call_rows.next_multiple_of(TRANSPOSED_BAND),
+            _ => plan.call_rows,
+        };
+
+        // Each vector of the operands also has to arrive.
+        let vectors = (rows.extent + lanes.extent).saturating_mul(k) >> plan.set.lanes.ilog2();
+        let cycles = (choice.cost as usize)
+            .saturating_add(vectors.saturating_mul(2))
+            .saturating_add(TASK_CYCLES)
+            .saturating_mul(problem.batches);
+        let max_cells = plan.max_cells();
+        if Team::new(cycles).workers > 1 || plan.rows > MAX_ROWS || cells > max_cells {
+            let max_depth = plan.max_depth();
+            plan.split = Split::search(&plan, problem, cycles, max_cells);
+            let max_depth = if plan.feed == Feed::Swept { plan.max_depth() } else { max_depth };
+            plan.depth = even_depth(plan.split.segments.longest(), max_depth);
+        }
+
+        let output = problem.m * problem.n > plan.set.cache_bytes >> problem.dtype.size().ilog2();
+        plan.far = Far {
+            rows: rows.along_k && plan.rows > FEW_STRIPS * plan.strip,
+            sweep: lanes.span > plan.set.cache_bytes && !lanes.near,
+            sums: (plan.depth < k && plan.feed != Feed::Swept)
+                || (output && plan.drain == Drain::Direct && plan.depth >= TILE_STEPS),
+            output,
+        };
+        Ok(plan)
+    }
+
+    /// The kernels, and how the operands reach them, with the whole product as one block.
+    #[inline]
+    fn unblocked(problem: &Problem, choice: Choice, sides @ [rows, lanes]: [Side; 2]) -> Self {
+        let (Choice { set, method, swapped, .. }, k) = (choice, problem.k);
         let (size, pairs) = (problem.dtype.size(), set.copy_pairs.is_some());
-        let [rows, lanes] = if method == Method::Gather24 { [n, m] } else { [m, n] };
-        let feed = feed(set, method, problem);
+        let feed = feed(set, method, sides, k);
+        let converts_rows =
+            method == Method::Outer && feed == Feed::Copied && converts_rows(set, sides);
         let family = match method {
+            Method::Outer if converts_rows => set.outer_on_rows,
             Method::Outer if feed == Feed::Copied || pairs => set.outer,
             Method::Outer => set.outer_on_elements,
             Method::Dot => set.dot,
             Method::Permute24 => set.permute24,
             Method::Gather24 => set.gather24,
         };
-        let strip = family[family.len() - 1].rows;
-
-        let row_size = if pairs || method == Method::Dot { size } else { set.sum_size() };
+        let step_size = if pairs || method == Method::Dot { size } else { set.sum_size() };
+        let row_size = if converts_rows { size } else { step_size };
         let read_together = if method == Method::Permute24 { 4 } else { 1 + usize::from(pairs) };
-        let contiguous = problem.a.first.column == size;
-        let in_place = contiguous && row_size == size && k & (read_together - 1) == 0;
-        let band = match method {
-            Method::Gather24 => 4 * strip,
-            _ if contiguous => strip,
-            _ => TRANSPOSED_BAND,
-        };
-
-        let steps = |row_bytes: usize| row_bytes >> row_size.ilog2();
-        let (max_depth, max_cells) = match (method, feed) {
-            (Method::Gather24, _) => (GATHER_DEPTH, family[0].cells),
-            (Method::Dot, _) if rows <= strip => (steps(NEAR_BYTES), 4),
-            (Method::Dot, _) => (steps(4096), 2),
-            (_, Feed::Swept) => (16, 128),
-            (_, Feed::Streamed) if rows <= strip => (steps(NEAR_BYTES / 2), 16),
-            (_, Feed::Streamed) => (steps(1024), 8 * row_size / size),
-            _ => {
-                // A block of panels fills the second-level cache: square, or wider if K is short.
-                let depth = steps(set.cache_bytes / 256).next_multiple_of(DEEPEST_CHUNK);
-                let panel_bytes = k.clamp(1, depth) * LINE * row_size / set.sum_size();
-                (depth, (set.cache_bytes / panel_bytes).min(32))
-            }
-        };
-        // Blocks of about equal depth.
-        let depth = if k <= max_depth {
-            k.max(1)
-        } else {
-            k.div_ceil(k.div_ceil(max_depth)).next_multiple_of(DEEPEST_CHUNK).min(max_depth)
-        };
-
-        let workers = tasks::workers_for(cycles(set, problem));
-        let split = Split::whole(rows, (lanes + set.cell_width() - 1) >> set.cell_width().ilog2());
-        let copies_rows = !in_place && method != Method::Gather24;
-        let prefetches_rows = contiguous && rows > FEW_STRIPS * strip;
-        let mut plan = Self {
+        let readable = rows.along_k || (method == Method::Outer && !pairs && rows.near);
+        let in_place = readable && row_size == size && k & (read_together - 1) == 0;
+        Self {
             set,
             method,
             family,
+            swapped,
             feed,
-            rows,
-            lanes,
-            depth,
-            strip,
-            band,
+            drain: if turns(sides) {
+                Drain::Turned
+            } else if lanes.along_out && problem.is_bare_sum() {
+                Drain::Direct
+            } else {
+                Drain::Finished
+            },
+            rows: rows.extent,
+            lanes: lanes.extent,
+            depth: k,
+            strip: family[family.len() - 1].rows,
+            call_rows: rows.extent,
+            band: rows.extent,
+            step_size,
             row_size,
-            copies_rows,
-            prefetches_rows,
-            split,
-        };
-        plan.split = Split::new(&plan, problem.batches, workers, max_cells);
-        Ok(plan)
+            copies_rows: !in_place && method != Method::Gather24,
+            far: Far::default(),
+            split: Split::whole(rows.extent, set.cells(lanes.extent), k),
+        }
+    }
+
+    /// Bytes in a cell of the panels.
+    #[inline]
+    fn cell_bytes(&self) -> usize {
+        self.step_size * self.set.cell_width()
+    }
+
+    #[inline]
+    fn max_depth(&self) -> usize {
+        let (cells, cache_bytes) = (self.split.cells.longest(), self.set.cache_bytes);
+        let steps = |row_bytes: usize| row_bytes >> self.step_size.ilog2();
+        match (self.method, self.feed) {
+            (Method::Gather24, _) => GATHER_DEPTH,
+            (Method::Dot, _) if self.rows <= self.strip => steps(NEAR_BYTES),
+            (Method::Dot, _) => steps(4096),
+            (_, Feed::Swept) => (NEAR_BYTES / 2 / LINE / cells).max(SWEPT_STREAMS),
+            (_, Feed::Streamed) if self.rows <= self.strip => steps(NEAR_BYTES / 2),
+            (_, Feed::Streamed) => steps(1024),
+            // A strip meets so few tiles that it need not stay in cache, and long runs stream best.
+            _ if cells <= NARROW_CELLS && !self.copies_rows => {
+                cache_bytes >> (self.cell_bytes() * cells.next_power_of_two()).ilog2()
+            }
+            // A block of panels fills the second-level cache, and is about square.
+            _ => steps(cache_bytes / 256).next_multiple_of(DEEPEST_CHUNK),
+        }
+    }
+
+    #[inline]
+    fn rows_for_a_call(&self) -> usize {
+        let (strip, cells) = (self.strip, self.split.cells.longest());
+        let strip_work = (strip * (self.depth + TILE_STEPS)).saturating_mul(cells);
+        if self.method == Method::Gather24 {
+            return 4 * strip;
+        }
+        if self.rows <= strip || strip_work > CALL_WORK / 2 || self.feed == Feed::Swept {
+            return strip;
+        }
+        let row_bytes = cells * LINE + usize::from(self.copies_rows) * self.depth * self.row_size;
+        (CALL_WORK / strip_work).min(NEAR_BYTES / 2 / (strip * row_bytes)).max(1) * strip
+    }
+
+    /// A band's sums stay in the first-level cache, and reused panels in the second.
+    #[inline]
+    fn max_cells(&self) -> usize {
+        let (cache_bytes, panel_bytes) = (self.set.cache_bytes, self.depth * self.cell_bytes());
+        let near_cells = || NEAR_BYTES / 2 / LINE / self.band.min(self.rows);
+        match (self.method, self.feed) {
+            (Method::Gather24, _) => self.family[0].cells,
+            (_, Feed::Swept) => WIDEST_CELLS,
+            (_, Feed::Streamed | Feed::Cached) if self.rows <= self.strip => near_cells(),
+            (Method::Dot, _) => (cache_bytes / 4 / panel_bytes).clamp(2, 32),
+            (_, Feed::Streamed) => 8 * self.step_size / self.set.dtype.size(),
+            _ => {
+                let widest = if self.drain == Drain::Direct { WIDEST_CELLS } else { 32 };
+                (cache_bytes.max(second_level_bytes() / 8 * 3) / panel_bytes).clamp(1, widest)
+            }
+        }
     }
 }
 
-fn feed(set: &KernelSet, method: Method, problem: &Problem) -> Feed {
-    let (size, pairs) = (problem.dtype.size(), set.copy_pairs.is_some());
+/// The depth of about equal blocks of `k`.
+#[inline]
+fn even_depth(k: usize, most: usize) -> usize {
+    if k <= most {
+        return k.max(1);
+    }
+    k.div_ceil(k.div_ceil(most)).next_multiple_of(DEEPEST_CHUNK).min(most)
+}
+
+#[inline]
+pub fn swap_if<T>(swapped: bool, [first, second]: [T; 2]) -> [T; 2] {
+    if swapped { [second, first] } else { [first, second] }
+}
+
+#[inline]
+fn feed(set: &KernelSet, method: Method, [rows, lanes]: [Side; 2], k: usize) -> Feed {
     let strip = set.outer[set.outer.len() - 1].rows;
-    let weights_bytes = problem.n.saturating_mul(problem.k).saturating_mul(size);
-    let few = problem.m <= FEW_STRIPS * strip;
+    let within = |strips: usize| rows.extent <= strips * strip;
+    let bytes = lanes.extent.saturating_mul(k).saturating_mul(set.dtype.size());
     // Converting as the kernel loads is paid for on every strip, and a copy only once.
-    let widens_first = set.converts()
-        && problem.m > if favours_16_bits() { FEW_STRIPS } else { CHEAP_STRIPS } * strip;
-    match (method, problem.weights) {
+    let widens_first = set.converts() && !within(if is_amd() { FEW_STRIPS } else { CHEAP_STRIPS });
+    match (method, lanes.order) {
         (Method::Gather24, _) => Feed::Copied,
         (Method::Outer, _) if widens_first => Feed::Copied,
-        (Method::Outer, Source::Plain(weights)) => match weights.first {
-            weights if pairs || weights.row != size => Feed::Copied,
-            weights if weights.column.saturating_mul(problem.k) <= NEAR_BYTES => Feed::Cached,
-            _ if problem.m <= CHEAP_STRIPS * strip => Feed::Swept,
+        (Method::Outer, Order::Rows) => match lanes {
+            _ if set.copy_pairs.is_some() || !lanes.across => Feed::Copied,
+            lanes if lanes.span <= NEAR_BYTES => Feed::Cached,
+            _ if within(CHEAP_STRIPS) => Feed::Swept,
             _ => Feed::Copied,
         },
-        _ if few && weights_bytes > set.cache_bytes / 2 => Feed::Streamed,
+        _ if within(FEW_STRIPS) && bytes > set.cache_bytes / 2 => Feed::Streamed,
         _ => Feed::Cached,
     }
 }
 
-/// Roughly how long the product takes on one core.
-fn cycles(set: &KernelSet, problem: &Problem) -> usize {
-    let epilogue =
-        if matches!(problem.activation, Activation::None | Activation::Relu) { 4 } else { 20 };
-    let per_column = (problem.m + 4).saturating_mul(problem.k.saturating_add(epilogue));
-    let vectors = (problem.n + set.lanes - 1) >> set.lanes.ilog2();
-    per_column
-        .saturating_mul(vectors * problem.products())
-        .saturating_add(500)
-        .saturating_mul(problem.batches)
-}
-
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Split { rows, cells, workers, .. } = self.split;
-        let lanes = self.lanes.min(cells * self.set.cell_width());
-        let [m, n] = if self.method == Method::Gather24 { [lanes, rows] } else { [rows, lanes] };
-        let name = self.set.name(self.method).unwrap_or_default();
-        write!(f, "{name} block={m}x{n}x{} threads={workers}", self.depth)
+        let Split { rows, cells, segments, team } = self.split;
+        let lanes = self.lanes.min(cells.longest() * self.set.cell_width());
+        let [m, n] = swap_if(self.swapped, [rows.longest(), lanes]);
+        let (name, side) =
+            (self.set.name(self.method).unwrap_or_default(), if self.swapped { "M" } else { "N" });
+        write!(f, "{name} lanes={side} block={m}x{n}x{} threads={}", self.depth, team.workers)?;
+        if segments.parts > 1 { write!(f, " segments={}", segments.parts) } else { Ok(()) }
     }
 }

@@ -3,10 +3,11 @@
 use sparsefuse_core::ops::{Addend, Gemm, GemmOutput, GemmWeights, Operand, Placement};
 use sparsefuse_core::{Activation, DType, Element};
 
-use super::PackedWeights;
 use super::epilogue::{Term, Terms};
+use super::plan::NEAR_BYTES;
+use super::{Order, PackedWeights};
 use crate::Cpu;
-use crate::simd::Grid;
+use crate::simd::{Grid, LINE};
 
 /// A matrix for each batch.
 #[derive(Clone, Copy)]
@@ -37,6 +38,43 @@ pub enum Source<'a> {
     /// In the caller's layout, with K along the columns.
     Plain(Stack),
     Packed(&'a PackedWeights),
+}
+
+impl<'a> Source<'a> {
+    #[inline]
+    pub fn packed(weights: &'a PackedWeights, dtype: DType) -> Self {
+        match weights.order {
+            Order::Rows => {
+                Self::Plain(Stack { first: weights.rows(dtype.size()), stride: 0, wide: false })
+            }
+            _ => Self::Packed(weights),
+        }
+    }
+}
+
+/// What planning needs to know of the tokens, or of the weights.
+#[derive(Clone, Copy)]
+pub struct Side {
+    /// M or N.
+    pub extent: usize,
+    /// [`Order::Rows`] stands for any strides.
+    pub order: Order,
+    /// Whether the operand is contiguous along K, and along its extent.
+    pub along_k: bool,
+    pub across: bool,
+    /// Bytes from its first step along K to its last.
+    pub span: usize,
+    /// Whether those steps are distinct, and so close or so few that caches serve them in any order.
+    pub near: bool,
+    /// Whether the output is contiguous along this side.
+    pub along_out: bool,
+}
+
+impl Side {
+    /// Whether each step along K is in a run of memory of its own.
+    pub fn has_a_run_per_step(&self) -> bool {
+        self.order == Order::Rows && !self.along_k && self.extent > 1
+    }
 }
 
 /// A [`Gemm`]. Its grids are valid while the call that it was made from is borrowed.
@@ -78,7 +116,7 @@ impl<'a> Problem<'a> {
         };
         let source = |weights: &'a GemmWeights<'_, T, Cpu>| match weights {
             GemmWeights::Dense(weights) => Source::Plain(stack(weights)),
-            GemmWeights::Prepacked(weights) => Source::Packed(&weights.0),
+            GemmWeights::Prepacked(weights) => Source::packed(&weights.0, T::DTYPE),
             GemmWeights::Sparse24(weights) => Source::Packed(&weights.0),
         };
         Self {
@@ -102,10 +140,56 @@ impl<'a> Problem<'a> {
         }
     }
 
+    /// The same product, on copies of its weights and of any gated ones.
+    pub fn on(&self, copies: &'a [PackedWeights]) -> Self {
+        let source = |copy| Source::packed(copy, self.dtype);
+        Self { weights: source(&copies[0]), gating: copies.get(1).map(source), ..*self }
+    }
+
     /// How many products each element of the output takes.
     #[inline]
     pub fn products(&self) -> usize {
         1 + usize::from(self.gating.is_some())
+    }
+
+    /// The tokens and the weights.
+    #[inline]
+    pub fn sides(&self) -> [Side; 2] {
+        const FEW_STEPS: usize = 16;
+        let size = self.dtype.size();
+        let out_size = if self.out.wide { size_of::<f32>() } else { size };
+        let side = |source: Source, extent: usize, out_stride: usize| {
+            let (order, [across, step]) = match source {
+                Source::Plain(stack) => (Order::Rows, [stack.first.row, stack.first.column]),
+                Source::Packed(weights) => (weights.order, [0, 0]),
+            };
+            let span = step.saturating_mul(self.k);
+            Side {
+                extent,
+                order,
+                along_k: step == size,
+                across: across == size || extent == 1,
+                span,
+                near: step > 0 && (step <= 2 * LINE || span <= NEAR_BYTES || self.k <= FEW_STEPS),
+                along_out: out_stride == out_size || extent == 1,
+            }
+        };
+        let out = self.out.first;
+        [side(Source::Plain(self.a), self.m, out.row), side(self.weights, self.n, out.column)]
+    }
+
+    /// Whether the output is the sums themselves, in their own type.
+    #[inline]
+    pub fn is_bare_sum(&self) -> bool {
+        let addends = self.c.is_some() | self.bias.is_some() | self.residual.is_some();
+        let plain = self.alpha == 1.0 && self.activation == Activation::None;
+        plain && !addends && self.gating.is_none() && (self.out.wide || self.dtype.size() > 2)
+    }
+
+    /// One batch of the output.
+    #[inline]
+    pub fn out(&self, batch: usize) -> Grid {
+        self.out.batch(batch)
     }
 
     /// The epilogue of the part of a batch that starts at `[row, column]`.

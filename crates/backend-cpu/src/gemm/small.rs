@@ -2,76 +2,103 @@
 //! and one band on the stack, through the same routines as the loop nest.
 
 use super::epilogue::Sums;
+use super::kernel_set::Method;
 use super::kernels::{Ahead, Tile};
-use super::problem::{Problem, Source, Stack};
-use super::{Block, KernelSet, blocks, tasks};
-use crate::simd::{LINE, Lines};
+use super::problem::{Problem, Source};
+use super::tasks::Team;
+use super::{Block, KernelSet, Order};
+use crate::simd::{Grid, LINE, Lines};
 
 /// The most rows, and the longest K.
 const LIMIT: usize = 16;
-/// Room for the rows that a kernel writes past the last one.
-const SUM_ROWS: usize = LIMIT + 8;
 /// A rough price for one product.
-const CYCLES: usize = 500;
+const CYCLES: usize = 300;
 
 pub struct Small<'a> {
-    pub set: &'static KernelSet,
+    set: &'static KernelSet,
     problem: &'a Problem<'a>,
-    weights: Stack,
+    method: Method,
 }
 
 impl<'a> Small<'a> {
     #[inline]
     pub fn new(problem: &'a Problem) -> Option<Self> {
-        let (Source::Plain(weights), None, None) =
-            (problem.weights, problem.gating, problem.kernel)
-        else {
+        let plain = problem.gating.is_none() && problem.kernel.is_none();
+        if !plain || problem.m > LIMIT || problem.k > LIMIT {
             return None;
+        }
+        let method = match problem.weights {
+            Source::Packed(weights) if weights.order == Order::Pairs => return None,
+            Source::Packed(weights) if weights.order == Order::Sparse24 => Method::Permute24,
+            _ => Method::Outer,
         };
         let set = KernelSet::supported(problem.dtype).find(|set| set.copy_pairs.is_none())?;
-        let fits = problem.m <= LIMIT && problem.k <= LIMIT && problem.n <= set.cell_width();
-        fits.then_some(Self { set, problem, weights })
+        (problem.n <= set.cell_width()).then_some(Self { set, problem, method })
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.set.name(self.method).unwrap_or_default()
     }
 
     /// The problem's grids must be valid, and nothing else may use its output.
     #[inline]
     pub unsafe fn multiply(&self) {
         let batches = self.problem.batches;
-        let workers = tasks::workers_for(batches.saturating_mul(CYCLES));
+        let team = Team::new(batches.saturating_mul(CYCLES));
         // SAFETY: the caller's promises carry over, and batches have separate outputs.
-        tasks::run(workers, batches, &|_, batch| unsafe { self.multiply_batch(batch) });
+        team.run(batches, &|_, batch| unsafe { self.multiply_batch(batch) });
     }
 
     unsafe fn multiply_batch(&self, batch: usize) {
-        let (set, &Problem { m, n, k, .. }) = (self.set, self.problem);
+        let (set, problem @ &Problem { m, n, k, .. }) = (self.set, self.problem);
         let (mut panel, mut widened) = (Lines::<LIMIT>::new(), Lines::<{ 2 * LIMIT }>::new());
-        let mut sums = Lines::<SUM_ROWS>::new();
-        let (panels, sums) = (panel.grid(1, LINE), sums.grid(1, set.sum_size()));
-        let mut rows = self.problem.a.batch(batch);
+        let (mut sums, size) = (Lines::<LIMIT>::new(), set.sum_size());
+        let (sparse, out) = (self.method == Method::Permute24, problem.out(batch));
+        let direct = problem.is_bare_sum() && out.column == size;
+        let sums = if direct { out } else { sums.grid(1, size) };
+        let mut rows = problem.a.batch(batch);
         // SAFETY: the shape is within the limits that size the buffers, and a row of `LIMIT` values
         // fills at most two lines.
         unsafe {
-            (set.widen)(&Block { from: self.weights.batch(batch).t(), to: panels, shape: [k, n] });
-            if rows.column != set.sum_size() || set.dtype.size() != set.sum_size() {
+            let (family, (panels, ragged)) = match problem.weights {
+                Source::Packed(weights) if sparse => (set.permute24, (weights.panels(), 0)),
+                Source::Packed(weights) => (set.outer_on_elements, (weights.panels(), 0)),
+                Source::Plain(weights) => match weights.batch(batch).t() {
+                    from if from.column == set.dtype.size() || n == 1 => {
+                        (set.outer_on_elements, (from, k))
+                    }
+                    from => {
+                        let to = panel.grid(1, LINE);
+                        (set.widen)(&Block { from, to, shape: [k, n] });
+                        (set.outer, (to, 0))
+                    }
+                },
+            };
+            let whole_groups = rows.column == size && k.is_multiple_of(4);
+            if set.converts() || rows.column == 0 || (sparse && !whole_groups) {
                 let to = widened.grid(2, LINE);
                 (set.widen)(&Block { from: rows, to, shape: [m, k] });
-                rows = to;
+                rows = Grid { column: size, ..to };
             }
-            let kernel = &set.outer[set.outer.len() - 1];
-            for strip in blocks(0..m, kernel.rows) {
-                (kernel.run)(&Tile {
-                    rows: rows.from(strip.start, 0),
-                    row_count: strip.len(),
+            set.cover(
+                family,
+                &mut Tile {
+                    rows,
+                    row_count: m,
                     panels,
                     lane_count: n,
                     depth: k,
-                    sums: sums.from(strip.start, 0),
+                    ragged,
+                    sums,
                     started: false,
+                    far: false,
                     ahead: Ahead::NOTHING,
-                });
+                },
+            );
+            if !direct {
+                let terms = problem.terms(batch, [0, 0]);
+                (set.finish)(&Sums { sums, gating: None, ahead: None, shape: [m, n], terms });
             }
-            let terms = self.problem.terms(batch, [0, 0]);
-            (set.finish)(&Sums { sums, gating: None, ahead: None, shape: [m, n], terms });
         }
     }
 }

@@ -1,6 +1,6 @@
 //! How the values in memory become lanes, and back.
 
-use super::{LINE, Scalar, Vector, Vector16};
+use super::{Grid, LINE, Scalar, Vector, Vector16};
 
 /// A type of value in memory, under the safety rules of [`Vector`].
 pub trait Format<V: Vector> {
@@ -17,9 +17,15 @@ pub trait Format<V: Vector> {
     /// One lane's worth in every lane.
     #[inline(always)]
     unsafe fn splat(from: *const u8) -> V {
-        const { assert!(Self::SIZE == size_of::<V::Scalar>(), "16-bit values are widened first") };
-        // SAFETY: the caller vouches for the processor and the memory.
-        unsafe { V::splat(from.cast::<V::Scalar>().read_unaligned()) }
+        // SAFETY: the caller vouches for the processor and the memory, and a vector starts with its
+        // first lane.
+        unsafe {
+            V::splat(if Self::SIZE == size_of::<V::Scalar>() {
+                from.cast::<V::Scalar>().read_unaligned()
+            } else {
+                std::mem::transmute_copy(&Self::load(from, 1))
+            })
+        }
     }
 
     /// In each lane, the part of the group of four at `group` that its lowest bits name.
@@ -44,12 +50,9 @@ pub trait Format<V: Vector> {
                 return Self::load(from, count);
             }
             let mut line = [0; LINE];
-            move_values(
-                [from.cast_mut(), line.as_mut_ptr()],
-                [stride, Self::SIZE],
-                count,
-                Self::SIZE,
-            );
+            let row = |start, column| Grid { start, row: 0, column };
+            let grids = [row(from.cast_mut(), stride), row(line.as_mut_ptr(), Self::SIZE)];
+            move_values(grids, [1, count], Self::SIZE);
             Self::load(line.as_ptr(), V::LANES)
         }
     }
@@ -64,23 +67,34 @@ pub trait Format<V: Vector> {
             }
             let mut line = [0; LINE];
             Self::store(values, line.as_mut_ptr(), V::LANES);
-            move_values([line.as_mut_ptr(), to], [Self::SIZE, stride], count, Self::SIZE);
+            let row = |start, column| Grid { start, row: 0, column };
+            let grids = [row(line.as_mut_ptr(), Self::SIZE), row(to, stride)];
+            move_values(grids, [1, count], Self::SIZE);
         }
     }
 }
 
-/// Copies `count` values of `size` bytes between two strided runs.
-#[inline(never)]
-unsafe fn move_values([from, to]: [*mut u8; 2], strides: [usize; 2], count: usize, size: usize) {
-    for index in 0..count {
-        // SAFETY: the caller vouches for both runs.
-        unsafe {
-            let (from, to) = (from.add(index * strides[0]), to.add(index * strides[1]));
-            match size {
-                2 => to.cast::<[u8; 2]>().write(from.cast::<[u8; 2]>().read()),
-                4 => to.cast::<[u8; 4]>().write(from.cast::<[u8; 4]>().read()),
-                _ => to.cast::<[u8; 8]>().write(from.cast::<[u8; 8]>().read()),
+/// Copies `shape` values of `size` bytes, one at a time, between two grids that hold them.
+#[inline(always)]
+pub unsafe fn move_values(grids: [Grid; 2], shape: [usize; 2], size: usize) {
+    #[inline(never)]
+    unsafe fn of<T>([from, to]: [Grid; 2], [rows, columns]: [usize; 2]) {
+        for row in 0..rows {
+            for column in 0..columns {
+                // SAFETY: the caller vouches for both grids.
+                unsafe {
+                    let value = from.at(row, column).cast::<T>().read_unaligned();
+                    to.at(row, column).cast::<T>().write_unaligned(value);
+                }
             }
+        }
+    }
+    // SAFETY: the caller's promises carry over.
+    unsafe {
+        match size {
+            2 => of::<u16>(grids, shape),
+            4 => of::<u32>(grids, shape),
+            _ => of::<u64>(grids, shape),
         }
     }
 }

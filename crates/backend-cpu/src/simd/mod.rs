@@ -15,7 +15,7 @@ pub mod avx512;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 
-pub use format::{Bf16, F16, Format, High16, Native};
+pub use format::{Bf16, F16, Format, High16, Native, move_values};
 pub use grid::{Grid, Lines};
 pub use lanes::{Lanes, Scalar};
 pub use portable::{Portable, enter as enter_portable};
@@ -137,9 +137,22 @@ pub fn transpose<V: Vector>(rows: &mut [V; MAX_LANES]) {
     round::<V, 8>(rows);
 }
 
+/// The size of a core's second-level cache, or 0 where the processor does not say.
+pub fn second_level_bytes() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static KIB: std::sync::LazyLock<u32> =
+            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16);
+        (*KIB as usize) << 10
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+}
+
 /// Whether this is one of AMD's processors. They widen 16-bit values on ports that do not multiply,
-/// and their bf16 dot product does the work of two FMAs in the time of one, where Intel's is slower.
-pub fn favours_16_bits() -> bool {
+/// load more for each multiply, and their bf16 dot product does the work of two FMAs in the time of
+/// one, where Intel's is slower.
+pub fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
         static AMD: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {

@@ -13,6 +13,7 @@ pub unsafe fn enter<R: Routine>(args: &R::Args) {
 }
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Portable<S, const N: usize>([S; N]);
 
 macro_rules! lanewise {

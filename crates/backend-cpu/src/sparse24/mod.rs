@@ -91,6 +91,21 @@ fn allocate<T: Element>(device: &Cpu, shape: [usize; 2]) -> Result<CpuWeights<T,
     PackedWeights::new(device, T::DTYPE, Order::Sparse24, shape).map(CpuWeights::new)
 }
 
+/// Weights of one panel at most, as dense rows. For a few rows this beats transposing the panel.
+pub fn expand_rows(device: &Cpu, dtype: DType, packed: &PackedWeights) -> Result<PackedWeights> {
+    let mut dense = PackedWeights::new(device, dtype, Order::Rows, packed.shape)?;
+    let (layout, groups) = (Chunk::new(dtype), packed.shape[1].div_ceil(4));
+    let convert = match layout.size {
+        2 => exchange::expand_row::<2>,
+        4 => exchange::expand_row::<4>,
+        _ => exchange::expand_row::<8>,
+    };
+    for (row, values) in dense.bytes.chunks_mut(dense.panel_bytes.max(1)).enumerate() {
+        convert(layout.paired, &packed.bytes, row, &mut values[..4 * groups * layout.size]);
+    }
+    Ok(dense)
+}
+
 /// The bytes of values and the words of metadata that stand for one panel.
 fn exchange_lengths(layout: Chunk, k: usize) -> [usize; 2] {
     [k.div_ceil(4) * layout.group_bytes(), k.div_ceil(32) * layout.rows()]

@@ -1,14 +1,14 @@
 //! The dense kernel for few tokens or few columns, which packs nothing. Lanes run along K, in both
 //! operands as the caller stores them, and each sum is folded across its lanes at the end.
 //!
-//! A tile is one cell wide: the stride between its panels spans a cell's worth of weight rows.
+//! The stride between a tile's panels spans a cell's worth of weight rows.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use super::Tile;
+use super::{Kernel, Tile};
 use crate::gemm::copy::cell_width;
-use crate::simd::{Format, Grid, Routine, Vector};
+use crate::simd::{Format, Grid, Vector};
 
 /// How many rows of weights stream side by side.
 pub const DOT_COLUMNS: usize = 4;
@@ -16,43 +16,52 @@ pub const DOT_COLUMNS: usize = 4;
 /// Both operands hold `F`, and the depth is a multiple of `F::DEPTH`.
 pub struct Dot<V, F, const ROWS: usize>(PhantomData<(V, F)>);
 
-impl<V: Vector, F: Format<V>, const ROWS: usize> Routine for Dot<V, F, ROWS> {
-    type Args = Tile;
+impl<V: Vector, F: Format<V>, const ROWS: usize> Kernel for Dot<V, F, ROWS> {
+    const ROWS: usize = ROWS;
+    const CELLS: usize = 1;
+    const LANES: usize = usize::MAX;
 
     #[inline(always)]
-    unsafe fn run(tile: &Tile) {
+    unsafe fn multiply(tile: &Tile) {
         let (rows, depth) = (tile.row_starts::<ROWS>(), tile.depth / F::DEPTH);
         let whole = depth - depth % V::LANES;
         let stride = tile.panels.column / cell_width::<V>();
         let weights = Grid { start: tile.panels.start, row: V::LANES * F::SIZE, column: stride };
-        for first in (0..tile.lane_count).step_by(DOT_COLUMNS) {
-            let columns =
-                from_fn(|column| weights.at(0, (first + column).min(tile.lane_count - 1)));
+        let mut first = 0;
+        while first < tile.lane_count {
+            let count = DOT_COLUMNS.min(tile.lane_count - first);
+            let columns = from_fn(|column| weights.at(0, first + column.min(count - 1)));
             let mut ahead = tile.ahead.cursor(weights.from(0, first));
-            // SAFETY: reads stop at the tile's depth, and writes stay within its cell.
+            // SAFETY: reads stop at the tile's depth, and writes at its last row and lane.
             unsafe {
                 let (mut sums, mut step) = ([[V::zero(); DOT_COLUMNS]; ROWS], 0);
                 while step < whole {
                     Self::step(&mut sums, rows, columns, step * F::SIZE, V::LANES);
-                    ahead.step(DOT_COLUMNS);
+                    if tile.ahead.pace > 0 {
+                        ahead.step(DOT_COLUMNS);
+                    }
                     step += V::LANES;
                 }
                 if whole < depth {
                     Self::step(&mut sums, rows, columns, whole * F::SIZE, depth - whole);
                 }
                 for row in 0..ROWS {
+                    if row > 0 && row >= tile.row_count {
+                        break;
+                    }
                     let [a, b, c, d] = sums[row];
                     let (front, back) = (fold::<V, 1>(a, b), fold::<V, 1>(c, d));
                     if V::LANES == 2 {
-                        add_totals(tile, [row, first], front);
-                        add_totals(tile, [row, first + 2], back);
+                        add_totals(tile, [row, first], front, count.min(2));
+                        add_totals(tile, [row, first + 2], back, count.saturating_sub(2));
                     } else {
                         let all = fold::<V, 2>(front, back);
                         let all = fold::<V, 4>(all, all);
-                        add_totals(tile, [row, first], fold::<V, 8>(all, all));
+                        add_totals(tile, [row, first], fold::<V, 8>(all, all), count);
                     }
                 }
             }
+            first += DOT_COLUMNS;
         }
     }
 }
@@ -93,8 +102,8 @@ fn fold<V: Vector, const WIDTH: usize>(a: V, b: V) -> V {
 }
 
 #[inline(always)]
-unsafe fn add_totals<V: Vector>(tile: &Tile, [row, column]: [usize; 2], totals: V) {
-    let (target, count) = (tile.sums.at(row, column), DOT_COLUMNS.min(V::LANES));
+unsafe fn add_totals<V: Vector>(tile: &Tile, [row, column]: [usize; 2], totals: V, count: usize) {
+    let target = tile.sums.at(row, column);
     // SAFETY: the caller vouches that these sums lie within the tile.
     unsafe {
         let totals = if tile.started { totals.add(V::load(target, count)) } else { totals };

@@ -6,9 +6,9 @@
 
 use std::marker::PhantomData;
 
-use super::{Tile, locate};
+use super::{Kernel, Tile, locate};
 use crate::gemm::copy::cell_width;
-use crate::simd::{Format, Grid, LINE, Lines, Native, Routine, Scalar, Vector, opaque};
+use crate::simd::{Format, Grid, LINE, Lines, Native, Scalar, Vector, opaque};
 use crate::sparse24::Chunk;
 
 /// The deepest tile.
@@ -18,13 +18,15 @@ pub const GATHER_DEPTH: usize = 128;
 /// power of two apart, and they are padded to whole groups.
 pub struct Gather24<V, W, const ROWS: usize, const VECTORS: usize>(PhantomData<(V, W)>);
 
-impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
+impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Kernel
     for Gather24<V, W, ROWS, VECTORS>
 {
-    type Args = Tile;
+    const ROWS: usize = cell_width::<V>();
+    const CELLS: usize = locate::<V>(VECTORS)[0];
+    const LANES: usize = VECTORS * V::LANES;
 
     #[inline(always)]
-    unsafe fn run(tile: &Tile) {
+    unsafe fn multiply(tile: &Tile) {
         let (layout, size) = (const { Chunk::of::<V, W>() }, size_of::<V::Scalar>());
         let step = const { (locate::<V>(VECTORS)[0] * LINE).next_power_of_two() };
         let groups = tile.depth.div_ceil(4);
@@ -42,7 +44,7 @@ impl<V: Vector, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
                 values = widened.grid(2 * layout.groups(), size);
                 Self::widen(chunks.start, groups, values.start);
             }
-            for first_row in (0..cell_width::<V>()).step_by(ROWS) {
+            for first_row in (0..tile.row_count.min(cell_width::<V>())).step_by(ROWS) {
                 let mut sums = [[V::zero(); VECTORS]; ROWS];
                 let mut group = tile.panels.start;
                 for chunk in 0..groups.div_ceil(layout.groups()) {

@@ -4,20 +4,22 @@
 
 use std::marker::PhantomData;
 
-use super::{Tile, locate};
-use crate::simd::{Format, Grid, LINE, Routine, Vector};
+use super::{Kernel, Tile, locate};
+use crate::simd::{Format, Grid, LINE, Vector};
 use crate::sparse24::Chunk;
 
 /// Rows hold `X`, padded to whole groups. The steps of the panels are chunks of `W`.
 pub struct Permute24<V, X, W, const ROWS: usize, const VECTORS: usize>(PhantomData<(V, X, W)>);
 
-impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: usize> Routine
+impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: usize> Kernel
     for Permute24<V, X, W, ROWS, VECTORS>
 {
-    type Args = Tile;
+    const ROWS: usize = ROWS;
+    const CELLS: usize = locate::<V>(VECTORS)[0];
+    const LANES: usize = VECTORS * V::LANES;
 
     #[inline(always)]
-    unsafe fn run(tile: &Tile) {
+    unsafe fn multiply(tile: &Tile) {
         let layout = const { Chunk::of::<V, W>() };
         let (rows, groups) = (tile.row_starts::<ROWS>(), tile.depth.div_ceil(4));
         let loads = 2 / W::DEPTH;
@@ -25,6 +27,7 @@ impl<V: Vector, X: Format<V>, W: Format<V>, const ROWS: usize, const VECTORS: us
         let mut ahead = tile.ahead.cursor(Grid { row: load_bytes, ..tile.panels });
         // SAFETY: the tile's panels hold whole chunks, and its rows whole groups, up to its depth.
         unsafe {
+            tile.prefetch_sums::<V, ROWS, VECTORS>();
             let mut sums = [[V::zero(); VECTORS]; ROWS];
             for chunk in 0..groups.div_ceil(layout.groups()) {
                 let (panels, first) = (tile.panels.from(chunk, 0), chunk * layout.groups());

@@ -1,33 +1,72 @@
-//! Which weights a task's kernels prefetch, so that memory works while they multiply.
+//! What a task's kernels prefetch, so that memory works while they multiply.
+
+use std::ops::Range;
 
 use super::Task;
 use crate::gemm::kernel_set::Method;
-use crate::gemm::kernels::{Ahead, DOT_COLUMNS};
-use crate::gemm::plan::Feed;
+use crate::gemm::kernels::{Ahead, DOT_COLUMNS, Tile};
+use crate::gemm::plan::{Feed, NARROW_CELLS};
 use crate::gemm::problem::Source;
-use crate::simd::{Grid, LINE};
+use crate::simd::{Grid, LINE, prefetch};
 
 /// How far a kernel that reads each weight once prefetches ahead of itself, over all its streams.
 const BYTES_IN_FLIGHT: usize = 8 << 10;
+/// How much of a row is read before the processor starts to prefetch the rest by itself.
+const ROW_START_BYTES: usize = 512;
 
 impl Task<'_> {
-    /// What the strip from `row` prefetches. A few strips each fetch a share of the next block of
-    /// weights, so that memory stays busy while they reuse this one.
+    /// What the tile from `row` prefetches.
+    #[inline]
     pub(super) fn ahead(
         &self,
+        [rows, lanes]: [Source; 2],
+        tile: &Tile,
+        row: usize,
+        depth: &Range<usize>,
+    ) -> Ahead {
+        let plan = self.plan;
+        if plan.method == Method::Gather24 {
+            return Ahead::by(plan.strip * tile.rows.row);
+        }
+        if plan.call_rows > plan.strip {
+            return Ahead::NOTHING;
+        }
+        if let (true, Source::Plain(rows)) = (plan.far.rows, rows) {
+            let next = rows.batch(self.batch).from(row + plan.strip, depth.start);
+            let bytes = depth.len() * next.column;
+            if plan.method == Method::Outer
+                && self.cells <= NARROW_CELLS
+                && next.row <= bytes + LINE
+            {
+                // The next strip is one run, of which each cell fetches a part.
+                let step = plan.strip * next.column / self.cells;
+                return Ahead {
+                    distance: next.start.addr().wrapping_sub(tile.panels.start.addr()),
+                    pace: Ahead::FULL_PACE * step / tile.panels.row.max(1),
+                    spread: (step * depth.len()).wrapping_sub(tile.panels.column),
+                };
+            }
+            for row in 0..plan.strip {
+                for byte in (0..bytes.min(ROW_START_BYTES)).step_by(LINE) {
+                    prefetch(next.at(row, 0).wrapping_add(byte));
+                }
+            }
+        }
+        self.ahead_of_panels(lanes, tile.panels, [row - self.rows.start, depth.end])
+    }
+
+    /// A few strips each fetch a share of the next block of panels, so that memory stays busy while
+    /// they reuse this one.
+    fn ahead_of_panels(
+        &self,
         weights: Source,
-        rows: Grid,
         panels: Grid,
         [row, next_depth]: [usize; 2],
     ) -> Ahead {
         let plan = self.plan;
-        if plan.method == Method::Gather24 {
-            return Ahead::by(plan.strip * rows.row);
-        }
-        let row = row - self.rows.start;
         match plan.feed {
-            Feed::Swept if row == 0 => {
-                return Ahead::by(plan.depth * panels.row);
+            Feed::Swept if row == 0 && plan.far.sweep => {
+                return Ahead::by(plan.depth.wrapping_mul(panels.row));
             }
             Feed::Streamed if self.rows.len() <= plan.strip => {
                 let widest = plan.family.iter().find(|kernel| kernel.rows >= self.rows.len());
@@ -56,7 +95,7 @@ impl Task<'_> {
         };
         let (block, all) = (steps * panels.row, self.rows.len());
         let pace = (Ahead::FULL_PACE * plan.strip.min(all - row)).div_ceil(all);
-        Ahead { distance: block + block * row / all, pace, stride: None }
+        Ahead { distance: block + block * row / all, pace, spread: 0 }
     }
 
     /// The last strips fetch the rows of weights that are packed next, one row for each cell.
@@ -77,7 +116,7 @@ impl Task<'_> {
         Some(Ahead {
             distance: next.start.addr().wrapping_sub(panels.start.addr()),
             pace: Ahead::FULL_PACE * step_bytes / LINE,
-            stride: Some(next.row),
+            spread: next.row.wrapping_sub(panels.column),
         })
     }
 }

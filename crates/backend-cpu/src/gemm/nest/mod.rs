@@ -5,41 +5,47 @@
 //! in scratch memory until the last block, and a band is finished while it is still in cache.
 
 mod ahead;
+mod segments;
 
 use std::ops::Range;
 
 use sparsefuse_core::{Device, Result};
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, TURNED_LANES};
 use super::epilogue::Sums;
 use super::kernel_set::Method;
-use super::kernels::Tile;
-use super::plan::{Feed, Plan};
+use super::kernels::{Ahead, Tile};
+use super::plan::{Drain, Feed, Plan, swap_if};
 use super::problem::{Problem, Source};
-use super::split::Split;
-use super::{Block, blocks, tasks};
+use super::split::Cut;
+use super::{Block, blocks};
 use crate::Cpu;
-use crate::simd::{Grid, LINE, Lines, prefetch};
+use crate::simd::{Grid, LINE, Lines};
+use segments::Partials;
 
 const SMALL_STACK_BYTES: usize = 12 << 10;
 const STACK_BYTES: usize = 64 << 10;
-/// How much of a row is read before the processor starts to prefetch the rest by itself.
-const ROW_START_BYTES: usize = 512;
 
 /// Runs the product. Its grids must be valid, and nothing else may use its output.
 pub unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
-    let plan = Plan::new(problem)?;
-    let bytes = Buffers::new(problem, &plan, std::ptr::null_mut()).bytes;
-    let Split { tasks: [down, across], workers, .. } = plan.split;
+    let plan = &Plan::new(problem)?;
+    let bytes = Buffers::new(problem, plan, std::ptr::null_mut()).bytes;
+    let (team, tasks) = (plan.split.team, problem.batches * plan.split.tasks());
     let run = |start: *mut u8| {
         let scratch = Grid { start, row: bytes, column: 0 };
-        tasks::run(workers, problem.batches * down * across, &|worker, index| {
-            let task = Task::new(problem, &plan, scratch.at(worker, 0), index);
-            // SAFETY: a worker has its scratch memory to itself, and a task its block of the output.
-            unsafe { task.run() };
-        });
+        let task = move |worker, index| Task::new(problem, plan, scratch.at(worker, 0), index);
+        // SAFETY: a worker has its scratch memory to itself, and a task its block of the output or
+        // of the partial sums.
+        unsafe {
+            if plan.split.segments.parts == 1 {
+                return team.run(tasks, &move |worker, index| task(worker, index).run());
+            }
+            let partials = Partials::new(problem, plan, scratch.at(team.workers, 0));
+            team.run(tasks, &|worker, index| task(worker, index).multiply_segment(partials));
+            team.run(tasks, &|worker, index| task(worker, index).add_segments(partials));
+        }
     };
-    match workers * bytes {
+    match team.workers * bytes + Partials::new(problem, plan, std::ptr::null_mut()).bytes {
         total if total <= SMALL_STACK_BYTES => on_stack::<{ SMALL_STACK_BYTES / LINE }>(&run),
         total if total <= STACK_BYTES => on_stack::<{ STACK_BYTES / LINE }>(&run),
         total => run(device.allocate(total)?.as_mut_ptr()),
@@ -60,70 +66,100 @@ struct Task<'a> {
     plan: &'a Plan,
     buffers: Buffers,
     batch: usize,
+    segment: usize,
     rows: Range<usize>,
     lanes: Range<usize>,
-    first_cell: usize,
     cells: usize,
 }
 
 impl<'a> Task<'a> {
-    /// Tasks that read the same weights are neighbours, so that they find them in the shared cache.
-    fn new(problem: &'a Problem, plan: &'a Plan, scratch: *mut u8, index: usize) -> Self {
-        let Split { rows, cells, tasks: [down, across], .. } = plan.split;
-        let [batch, row, lane] = match plan.method {
-            _ if down * across == 1 => [index, 0, 0],
-            Method::Gather24 => [index / (down * across), index / across % down, index % across],
-            _ => [index / (down * across), index % down, index / down % across],
+    /// Tasks that read the same weights are neighbours, so that they find them in cache.
+    #[inline(always)]
+    fn new(problem: &'a Problem, plan: &'a Plan, scratch: *mut u8, mut index: usize) -> Self {
+        let mut digit = |cut: &Cut| {
+            if cut.parts == 1 {
+                return 0;
+            }
+            let digit = index % cut.parts;
+            index /= cut.parts;
+            digit
         };
-        let (width, first_cell) = (plan.set.cell_width(), lane * cells);
-        let rows = row * rows..plan.rows.min((row + 1) * rows);
-        let lanes = first_cell * width..plan.lanes.min((first_cell + cells) * width);
-        let cells = (lanes.len() + width - 1) >> width.ilog2();
-        let buffers = Buffers::new(problem, plan, scratch);
-        Self { problem, plan, buffers, batch, rows, lanes, first_cell, cells }
+        let (split, width) = (&plan.split, plan.set.cell_width());
+        let [tokens, features] = swap_if(plan.swapped, [&split.rows, &split.cells]);
+        let [row, lane] = swap_if(plan.swapped, [digit(tokens), digit(features)]);
+        let (segment, cells) = (digit(&split.segments), split.cells.part(lane));
+        Self {
+            problem,
+            plan,
+            buffers: Buffers::new(problem, plan, scratch),
+            batch: index,
+            segment,
+            rows: split.rows.part(row),
+            lanes: cells.start * width..plan.lanes.min(cells.end * width),
+            cells: cells.len(),
+        }
+    }
+
+    /// The task's block of the output, as the sums of a [`Drain::Direct`].
+    fn out(&self) -> Grid {
+        let out = self.problem.out(self.batch);
+        let out = if self.plan.swapped { out.t() } else { out };
+        Grid { column: self.plan.set.sum_size(), ..out.from(self.rows.start, self.lanes.start) }
     }
 
     unsafe fn run(&self) {
+        let sums = if self.plan.drain == Drain::Direct { self.out() } else { self.buffers.sums };
         // SAFETY: the task's promises carry over.
         unsafe {
             if let Some(gating) = self.problem.gating {
                 self.multiply(gating, self.buffers.gating, false);
             }
-            self.multiply(self.problem.weights, self.buffers.sums, true);
+            self.multiply(self.problem.weights, sums, self.plan.drain != Drain::Direct);
         }
     }
 
-    /// Fills `sums` with the task's block of one product. If that is the `last`, finishes it too.
-    unsafe fn multiply(&self, weights: Source, sums: Grid, last: bool) {
+    /// Fills `sums` with the task's block of one product, and `finishes` it if asked.
+    unsafe fn multiply(&self, weights: Source, sums: Grid, finishes: bool) {
         let (plan, k) = (self.plan, self.problem.k);
+        let sources @ [row_source, lane_source] =
+            swap_if(plan.swapped, [Source::Plain(self.problem.a), weights]);
+        let segment = plan.split.segments.part(self.segment);
         // With K = 0 one empty block writes sums of zero.
-        for depth in blocks(0..k.max(1), plan.depth).map(|depth| depth.start..depth.end.min(k)) {
+        for depth in blocks(segment.start..segment.end.max(1), plan.depth) {
+            let depth = depth.start..depth.end.min(k);
             // SAFETY: the task's promises carry over, and every range lies within the task.
             unsafe {
-                let panels = self.panels(weights, &depth);
+                let (panels, ragged) = self.panels(lane_source, &depth);
                 for band in blocks(self.rows.clone(), plan.band) {
-                    let reused = last && plan.depth >= k;
+                    let reused = finishes && plan.depth >= k;
                     let sums =
                         if reused { sums } else { sums.from(band.start - self.rows.start, 0) };
-                    let rows = self.rows(weights, &band, &depth);
-                    for strip in blocks(0..band.len(), plan.strip) {
-                        self.multiply_strip(&mut Tile {
-                            rows: rows.from(strip.start, 0),
-                            row_count: strip.len(),
+                    let rows = self.rows(row_source, &band, &depth);
+                    let mut row = 0;
+                    while row < band.len() {
+                        // The rows past the last whole strip may suit a shorter kernel.
+                        let row_count = match band.len() - row {
+                            left if left >= plan.call_rows => plan.call_rows,
+                            left if left > plan.strip => left - left % plan.strip,
+                            left => left,
+                        };
+                        let mut tile = Tile {
+                            rows: rows.from(row, 0),
+                            row_count,
                             panels,
                             lane_count: self.lanes.len(),
                             depth: depth.len(),
-                            sums: sums.from(strip.start, 0),
-                            started: depth.start > 0,
-                            ahead: self.ahead(
-                                weights,
-                                rows,
-                                panels,
-                                [band.start + strip.start, depth.end],
-                            ),
-                        });
+                            ragged,
+                            sums: sums.from(row, 0),
+                            started: depth.start > segment.start,
+                            far: plan.far.sums,
+                            ahead: Ahead::NOTHING,
+                        };
+                        tile.ahead = self.ahead(sources, &tile, band.start + row, &depth);
+                        plan.set.cover(plan.family, &mut tile);
+                        row += row_count;
                     }
-                    if last && depth.end == k {
+                    if finishes && depth.end == k {
                         self.finish(sums, &band);
                     }
                 }
@@ -131,57 +167,32 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Covers the task's cells with the best-fitting microkernels, starting from `tile`.
-    unsafe fn multiply_strip(&self, tile: &mut Tile) {
-        let (width, mut cells, mut lanes) =
-            (self.plan.set.cell_width(), self.cells, tile.lane_count);
-        let rows = tile.row_count;
-        for kernel in self.plan.family.iter().filter(|kernel| kernel.rows >= rows) {
-            // A last cell on its own is slow, so two narrower tiles are better where there are such.
-            while cells >= kernel.cells && (cells, kernel.cells) != (4, 3) {
-                tile.lane_count = lanes.min(kernel.cells * width);
-                // SAFETY: the panels and the sums have these cells, and the sums a whole strip.
-                unsafe { (kernel.run)(tile) };
-                (cells, lanes) = (cells - kernel.cells, lanes - tile.lane_count);
-                if let Some(stride) = tile.ahead.stride {
-                    let shift = kernel.cells.wrapping_mul(stride.wrapping_sub(tile.panels.column));
-                    tile.ahead.distance = tile.ahead.distance.wrapping_add(shift);
-                }
-                tile.panels = tile.panels.from(0, kernel.cells);
-                tile.sums = tile.sums.from(0, kernel.cells * width);
-            }
-        }
-    }
-
-    /// The task's panels over `depth`, where they lie or packed.
-    unsafe fn panels(&self, weights: Source, depth: &Range<usize>) -> Grid {
+    /// The task's panels over `depth`, where they lie or packed, and how many steps are ragged.
+    unsafe fn panels(&self, source: Source, depth: &Range<usize>) -> (Grid, usize) {
         let (plan, set, mut to) = (self.plan, self.plan.set, self.buffers.panels);
         let shape = [depth.len(), self.lanes.len()];
-        let part = |matrix: Grid| matrix.from(self.lanes.start, depth.start).t();
-        // SAFETY: the operands hold these lanes and this depth, and the plan sized the buffer.
+        // SAFETY: the operand holds these lanes and this depth, and the plan sized the buffer.
         unsafe {
-            match weights {
-                _ if plan.method == Method::Gather24 => {
-                    to.row = self.cells.next_power_of_two() * LINE;
-                    (set.widen)(&Block { from: part(self.problem.a.batch(self.batch)), to, shape });
-                    to.at(depth.len(), 0).write_bytes(0, depth.len().wrapping_neg() % 4 * to.row);
-                }
-                Source::Plain(weights) => {
-                    let from = part(weights.batch(self.batch));
-                    if plan.feed == Feed::Copied {
+            match source {
+                Source::Plain(stack) => {
+                    let from = stack.batch(self.batch).from(self.lanes.start, depth.start).t();
+                    if plan.method == Method::Gather24 {
+                        to.row = self.cells.next_power_of_two() * LINE;
+                        (set.widen)(&Block { from, to, shape });
+                        let padding = depth.len().wrapping_neg() % 4;
+                        to.at(depth.len(), 0).write_bytes(0, padding * to.row);
+                    } else if plan.feed == Feed::Copied {
                         set.pack(set.widen, &Block { from, to, shape });
-                    } else if plan.method == Method::Outer && self.overruns(from, depth) {
-                        (set.copy_bits)(&Block { from, to, shape });
                     } else {
-                        return Grid { column: from.column.wrapping_mul(set.cell_width()), ..from };
+                        return set.in_place(from, shape, self.problem.k - depth.end);
                     }
                 }
                 Source::Packed(weights) => {
-                    let panels = weights
-                        .panels()
-                        .from(depth.start >> weights.step_depth.ilog2(), self.first_cell);
+                    let cell = self.lanes.start >> set.cell_width().ilog2();
+                    let panels =
+                        weights.panels().from(depth.start >> weights.step_depth.ilog2(), cell);
                     if plan.feed != Feed::Copied {
-                        return panels;
+                        return (panels, 0);
                     }
                     for cell in 0..self.cells {
                         // A panel is contiguous before and after, so it moves as one long row. The
@@ -201,64 +212,56 @@ impl<'a> Task<'a> {
                 }
             }
         }
-        to
-    }
-
-    /// Whether whole cells, read from `[K, N]` weights over `depth`, would pass their last element.
-    /// Before that, spare lanes read memory within the same slice, and their sums are never used.
-    fn overruns(&self, weights: Grid, depth: &Range<usize>) -> bool {
-        let spare = self.cells * self.plan.set.cell_width() - self.lanes.len();
-        (self.problem.k - depth.end) * weights.row < spare * weights.column
+        (to, 0)
     }
 
     /// A band of rows over `depth`, where they lie or copied.
-    unsafe fn rows(&self, weights: Source, band: &Range<usize>, depth: &Range<usize>) -> Grid {
+    unsafe fn rows(&self, source: Source, band: &Range<usize>, depth: &Range<usize>) -> Grid {
         let (plan, set) = (self.plan, self.plan.set);
-        if let (Method::Gather24, Source::Packed(weights)) = (plan.method, weights) {
-            let shift = set.cell_width().ilog2();
-            let panels = weights
-                .panels()
-                .from(depth.start >> weights.step_depth.ilog2(), band.start >> shift);
-            return Grid { row: panels.column >> shift, ..panels };
-        }
-        let from = self.problem.a.batch(self.batch).from(band.start, depth.start);
-        if plan.prefetches_rows {
-            let bytes = ROW_START_BYTES.min(depth.len() * from.column);
-            for row in band.len()..2 * band.len() {
-                (0..bytes)
-                    .step_by(LINE)
-                    .for_each(|offset| prefetch(from.at(row, 0).wrapping_add(offset)));
+        let from = match source {
+            Source::Plain(stack) => stack.batch(self.batch).from(band.start, depth.start),
+            Source::Packed(weights) => {
+                let shift = set.cell_width().ilog2();
+                let panels = weights
+                    .panels()
+                    .from(depth.start >> weights.step_depth.ilog2(), band.start >> shift);
+                return Grid { row: panels.column >> shift, ..panels };
             }
-        }
+        };
         if !plan.copies_rows {
             return from;
         }
         let copy = if plan.row_size == set.dtype.size() { set.copy_bits } else { set.widen };
         // SAFETY: the operand holds this band and this depth, and the plan sized the buffer.
         unsafe { copy(&Block { from, to: self.buffers.rows, shape: [band.len(), depth.len()] }) };
-        self.buffers.rows
+        Grid { column: plan.row_size, ..self.buffers.rows }
     }
 
-    unsafe fn finish(&self, mut sums: Grid, band: &Range<usize>) {
-        let (set, mut sides) = (self.plan.set, [band, &self.lanes]);
-        let mut gating =
+    unsafe fn finish(&self, sums: Grid, band: &Range<usize>) {
+        let (plan, set, turns) = (self.plan, self.plan.set, self.plan.drain == Drain::Turned);
+        let gating =
             self.problem.gating.map(|_| self.buffers.gating.from(band.start - self.rows.start, 0));
-        // SAFETY: the sums hold this band of the task's lanes, and the plan sized the buffers.
-        unsafe {
-            if self.plan.method == Method::Gather24 {
-                sides.reverse();
-                for (sums, to) in
-                    std::iter::once(&mut sums).chain(&mut gating).zip(self.buffers.turned)
-                {
-                    (set.copy_sums)(&Block { from: sums.t(), to, shape: sides.map(Range::len) });
-                    *sums = Grid { column: sums.column, ..to };
+        let ahead = plan.far.output.then_some(swap_if(turns, [band.len(), 0]));
+        for lanes in blocks(0..self.lanes.len(), if turns { TURNED_LANES } else { plan.lanes }) {
+            let shape = swap_if(turns, [band.len(), lanes.len()]);
+            let ready = |sums: Grid, to: Grid| {
+                if !turns {
+                    return sums;
                 }
+                let from = sums.from(0, lanes.start).t();
+                // SAFETY: the sums hold this band of the task's lanes, and the plan sized the buffer.
+                unsafe { (set.copy_sums)(&Block { from, to, shape }) };
+                Grid { column: sums.column, ..to }
+            };
+            let sums = ready(sums, self.buffers.turned[0]);
+            let gating = gating.map(|gating| ready(gating, self.buffers.turned[1]));
+            let corner = swap_if(plan.swapped, [band.start, self.lanes.start + lanes.start]);
+            let mut terms = self.problem.terms(self.batch, corner);
+            if plan.swapped != turns {
+                terms.transpose();
             }
-            let large = self.problem.m * self.problem.n * set.dtype.size() > set.cache_bytes;
-            let swapped = self.plan.method == Method::Gather24;
-            let ahead = large.then_some(if swapped { [0, band.len()] } else { [band.len(), 0] });
-            let terms = self.problem.terms(self.batch, sides.map(|side| side.start));
-            (set.finish)(&Sums { sums, gating, ahead, shape: sides.map(Range::len), terms });
+            // SAFETY: every grid holds this shape, and the task has its part of the output to itself.
+            unsafe { (set.finish)(&Sums { sums, gating, ahead, shape, terms }) };
         }
     }
 }
