@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from harness import Csr, Shape
 from report import Timing
+from rounds import Contender
 
 Array = NDArray[Any]
 Call = Callable[[], object]
@@ -25,6 +26,9 @@ Gemm = Callable[[Array, Array, Array], Call]
 SAMPLES = 15
 PATIENCE_S = 0.4
 SHORTEST_SAMPLE_S = 0.003
+ROUND_SAMPLES = 3
+# A call this long is a round by itself, and needs no warm-up.
+LONG_CALL_S = 0.02
 # OpenMP and OpenBLAS threads spin this long after a call, and would slow the next library.
 SPIN_S = 0.25
 
@@ -94,20 +98,41 @@ def aligned(values: Array) -> Array:
     return copy
 
 
-@functools.cache
-def dense(gemm: Gemm, dtype: str, shape: Shape, copies: int) -> Timing:
-    """The bare x @ w.T into a given output."""
+def dense_operands(dtype: str, shape: Shape, copies: int) -> tuple[Array, list[Array]]:
+    """x, and copies of w."""
     m, n, k = shape
-    random, real = np.random.default_rng(1), {"f32": np.float32, "f64": np.float64}[dtype]
-    x, w, out = (
-        aligned(random.standard_normal(size, np.float32).astype(real))
-        for size in [(m, k), (n, k), (m, n)]
-    )
-    weights = [w] + [aligned(w) for _ in range(copies - 1)]
-    us = median_us([gemm(x, copy, out) for copy in weights])
-    np.testing.assert_allclose(out[-1], (w * x[-1]).sum(axis=1), atol=1e-3 * k**0.5)
-    time.sleep(SPIN_S)
-    return Timing(us - call_overhead_us(gemm))
+    real = {"f32": np.float32, "f64": np.float64}[dtype]
+    # Drawing every value would take longer than the products do.
+    period = np.random.default_rng(1).standard_normal(262_139).astype(real)
+    x, w = np.resize(period[::-1], (m, k)), np.resize(period, (n, k))
+    return aligned(x), [aligned(w) for _ in range(copies)]
+
+
+def dense(gemm: Gemm, operands: Callable[[], tuple[Array, list[Array]]]) -> Contender:
+    """The bare x @ w.T into a given output."""
+    x, weights = operands()
+    out = aligned(np.zeros((len(x), len(weights[0])), x.dtype))
+    calls = itertools.cycle([gemm(x, copy, out) for copy in weights])
+    overhead_us = call_overhead_us(gemm)
+
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        for call in itertools.islice(calls, count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    def one_round() -> float:
+        first = sample(1)
+        if first > LONG_CALL_S:
+            return first
+        count = max(1, int(SHORTEST_SAMPLE_S / sample(1)))
+        return statistics.median(sample(count) for _ in range(ROUND_SAMPLES))
+
+    while (yield one_round() * 1e6 - overhead_us):
+        pass
+    expected = np.einsum("nk,k->n", weights[0], x[-1])
+    np.testing.assert_allclose(out[-1], expected, atol=1e-3 * x.shape[1] ** 0.5)
+    return Timing(None)
 
 
 def succeed(status: int) -> None:

@@ -95,6 +95,12 @@ class Ours:
         self.process: subprocess.Popen[str] | None = None
         self.facts: dict[str, Any] = {}
         self.unavailable: Exception | None = None
+        self.siblings: dict[int, Ours] = {}
+
+    def sibling(self, index: int) -> "Ours":
+        """One of several processes on the same device, for cases that take turns."""
+        other = Ours(Path(self.command[0]), self.command[1], self.method)
+        return self.siblings.setdefault(index, other) if index else self
 
     def ask(self, kind: str, **case: object) -> dict[str, Any]:
         if self.unavailable:
@@ -154,6 +160,7 @@ class Ours:
         return {name: attempt(lambda peer: peer(*operands()), peer) for name, peer in peers.items()}
 
     def close(self) -> None:
+        """Ends this process only: a sibling may be in the middle of a case."""
         if self.process:
             self.process.kill()
             self.process.wait()
@@ -275,6 +282,7 @@ def run_sections(
             sections[section](run)
     finally:
         for ours in run.ours.values():
-            ours.close()
+            for process in [ours, *ours.siblings.values()]:
+                process.close()
         run.report.summarize()
     sys.exit(1 if run.report.failures else 0)

@@ -27,6 +27,9 @@ pub struct Request {
     rotation_bytes: usize,
     samples: usize,
     patience_s: f64,
+    /// Whether to report each round, and wait for a line that says whether to go on.
+    #[serde(default)]
+    rounds: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -89,6 +92,10 @@ enum Case {
     Latency {
         dtype: String,
     },
+    /// The same on a `Cpu` itself, without the dispatch of an `AnyDevice`.
+    CpuLatency {
+        dtype: String,
+    },
     /// Writes a matrix for the peers: `offsets`, `columns` and `values` files of native numbers.
     Export {
         source: Source,
@@ -137,8 +144,13 @@ impl Request {
     /// Runs the case. Times are median microseconds, under the key `us`.
     pub fn answer(self, device: &AnyDevice, pools: &mut Pools) -> Result<Value> {
         let patience = Duration::try_from_secs_f64(self.patience_s)?;
-        let method =
-            Method { rotation_bytes: self.rotation_bytes, samples: self.samples, patience };
+        let after_round = self.rounds.then_some(after_round as fn(f64) -> bool);
+        let method = Method {
+            rotation_bytes: self.rotation_bytes,
+            samples: self.samples,
+            patience,
+            after_round,
+        };
         Ok(match self.case {
             Case::Matmul { dtype, extents: [m, n, k], weights, fused, no_residual } => {
                 let activation = if fused { Activation::Gelu } else { Activation::None };
@@ -190,12 +202,11 @@ impl Request {
                 sparse_cases::triangles(device, &source.matrix()?, method)?
             }
             Case::Latency { dtype } => {
-                let us = with_element!(dtype.parse()?, T => match device {
-                    // `AnyDevice`'s dispatch would show in so short a call.
-                    AnyDevice::Cpu(cpu) => latency::<T, _>(cpu, method)?,
-                    _ => latency::<T, _>(device, method)?,
-                });
-                json!({ "us": us })
+                json!({ "us": with_element!(dtype.parse()?, T => latency::<T, _>(device, method)?) })
+            }
+            Case::CpuLatency { dtype } => {
+                let cpu = &Cpu::new();
+                json!({ "us": with_element!(dtype.parse()?, T => latency::<T, _>(cpu, method)?) })
             }
             Case::Export { source, folder } => {
                 let matrix = source.matrix()?;
@@ -223,21 +234,38 @@ fn latency<T: Element, D: Backend>(device: &D, method: Method) -> Result<f64> {
     const CALLS: u32 = 200;
     const SAMPLES: usize = 101;
     // The same product, for the check of its result.
-    MatmulCase::new(8, 8, 8)
-        .time::<T, _>(device, Method { rotation_bytes: 0, samples: 1, ..method })?;
+    MatmulCase::new(8, 8, 8).time::<T, _>(
+        device,
+        Method { rotation_bytes: 0, samples: 1, after_round: None, ..method },
+    )?;
     let operand = |seed| NormalMatrix::<T>::new([8, 8], 1.0, seed).upload(device);
     let (x, w, mut out) = (operand(1)?, operand(2)?, operand(3)?);
-    let mut times = Vec::new();
-    for _ in 0..SAMPLES {
-        let start = Instant::now();
-        for _ in 0..CALLS {
-            device.matmul(black_box(&x), black_box(&w).t()).run_into(black_box(&mut out))?;
+    loop {
+        let mut times = Vec::new();
+        for _ in 0..SAMPLES {
+            let start = Instant::now();
+            for _ in 0..CALLS {
+                device.matmul(black_box(&x), black_box(&w).t()).run_into(black_box(&mut out))?;
+            }
+            times.push(start.elapsed());
+            device.synchronize()?;
         }
-        times.push(start.elapsed());
-        device.synchronize()?;
+        times.sort_unstable();
+        let us = times[SAMPLES / 2].as_secs_f64() * 1e6 / f64::from(CALLS);
+        if !method.after_round.is_some_and(|after_round| after_round(us)) {
+            return Ok(us);
+        }
     }
-    times.sort_unstable();
-    Ok(times[SAMPLES / 2].as_secs_f64() * 1e6 / f64::from(CALLS))
+}
+
+fn after_round(us: f64) -> bool {
+    println!("{}", json!({ "round": us }));
+    read_line().is_some_and(|line| line.is_ok_and(|line| line == "true"))
+}
+
+/// The next line of standard input, which stays unlocked between calls.
+pub fn read_line() -> Option<std::io::Result<String>> {
+    std::io::stdin().lines().next()
 }
 
 fn host_copy(bytes: usize, method: Method) -> Result<f64> {

@@ -2,7 +2,7 @@
 //! of JSON on its input with one on its output.
 
 use serde_json::{Value, json};
-use sparsefuse_benches::cases::Request;
+use sparsefuse_benches::cases::{Request, read_line};
 use sparsefuse_benches::strided::Pools;
 use sparsefuse_benches::{Result, surroundings};
 
@@ -17,7 +17,7 @@ fn serve(name: &str) -> Result<()> {
     let (device, facts) = surroundings::open(name)?;
     reply(Ok(facts));
     let mut pools = Pools::default();
-    for line in std::io::stdin().lines() {
+    while let Some(line) = read_line() {
         let request = serde_json::from_str::<Request>(&line?);
         reply(request.map_err(Into::into).and_then(|request| request.answer(&device, &mut pools)));
     }

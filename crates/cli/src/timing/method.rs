@@ -8,6 +8,10 @@ const SHORTEST_SAMPLE: Duration = Duration::from_millis(3);
 /// Calls slow enough to pass this in one rotation spend no time to speak of on cache misses.
 const LONGEST_SAMPLE: Duration = Duration::from_millis(100);
 
+/// A call this long is a round by itself, and needs no warm-up.
+const LONG_CALL: Duration = Duration::from_millis(20);
+
+const ROUND_SAMPLES: usize = 3;
 const MAX_CALLS: usize = 1024;
 const MAX_COPIES: usize = 256;
 
@@ -20,11 +24,19 @@ pub struct Method {
     pub samples: usize,
     /// Fewer samples are taken, but at least three, where all of them would last longer than this.
     pub patience: Duration,
+    /// Makes [`time_queued`](Self::time_queued) measure in short rounds, so that it can take turns
+    /// with a peer. This is called with the microseconds of each, and says whether another follows.
+    pub after_round: Option<fn(f64) -> bool>,
 }
 
 impl Default for Method {
     fn default() -> Self {
-        Self { rotation_bytes: 256 << 20, samples: 15, patience: Duration::from_secs(1) }
+        Self {
+            rotation_bytes: 256 << 20,
+            samples: 15,
+            patience: Duration::from_secs(1),
+            after_round: None,
+        }
     }
 }
 
@@ -59,8 +71,19 @@ impl Method {
         if call_time * whole_rotations as u32 <= LONGEST_SAMPLE {
             calls = whole_rotations;
         }
-        let sample = median_of(self.samples_of(call_time * calls as u32), calls)?;
-        Ok(sample.as_secs_f64() * 1e6 / calls as f64)
+        let micros = |sample: Duration| sample.as_secs_f64() * 1e6 / calls as f64;
+        let Some(after_round) = self.after_round else {
+            return median_of(self.samples_of(call_time * calls as u32), calls).map(micros);
+        };
+        loop {
+            let mut sample = median_of(1, 1)?;
+            if calls > 1 || sample < LONG_CALL {
+                sample = median_of(ROUND_SAMPLES, calls)?;
+            }
+            if !after_round(micros(sample)) {
+                return Ok(micros(sample));
+            }
+        }
     }
 
     /// The median wall microseconds of `call`, which waits for its own work, and its last result.
