@@ -1,11 +1,12 @@
-//! What only CUDA has: graphs, adopted streams and slices, and the per-thread stream.
+//! What only CUDA has: graphs, adopted streams and memory, the per-thread stream, and contexts.
 
 use std::mem::ManuallyDrop;
 use std::process::{Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::ScopedJoinHandle;
 
 use sparsefuse_backend_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use sparsefuse_backend_cuda::cudarc::driver::{CudaContext, CudaGraph, DriverError};
+use sparsefuse_backend_cuda::cudarc::driver::{CudaContext, CudaGraph, DriverError, result};
 use sparsefuse_backend_cuda::prelude::*;
 use sparsefuse_conformance::{Report, Tests};
 use sparsefuse_core::Result;
@@ -21,6 +22,8 @@ pub fn add(tests: &mut Tests<Cuda>) {
     tests.add("streams::adopted", adopted);
     tests.add("streams::per_thread", per_thread);
     tests.add_ignored("limits::lost_device", lost_device);
+    tests.add("streams::raw_pointers", raw_pointers);
+    tests.add("streams::several_devices", several_devices);
     tests.add("streams::no_such_ordinal", |_, report| {
         let error = Cuda::new(usize::MAX).err();
         report.expect(
@@ -210,5 +213,109 @@ fn per_thread(_: &Cuda, report: &mut Report) -> Result<()> {
             results.iter().for_each(|actual| layer.check(report, "a thread's product", actual));
         }
     }
+    Ok(())
+}
+
+/// Memory and a stream that cudarc does not own serve as they are, and outlive their borrowers.
+fn raw_pointers(_: &Cuda, report: &mut Report) -> Result<()> {
+    const BYTES: usize = 4 << 20;
+    let _turn = take_turn();
+    let context = driver(CudaContext::new(0))?;
+    let stream = driver(result::stream::create(result::stream::StreamKind::NonBlocking))?;
+    // SAFETY: the stream is destroyed after the device.
+    let device = Cuda::from_stream(unsafe { context.wrap_borrowed_stream(stream) })?;
+    // SAFETY: the memory is written before it is read.
+    let blocks = unsafe { [result::malloc_sync(BYTES), result::malloc_async(stream, BYTES)] };
+    for block in blocks {
+        let block = driver(block)?;
+        // The second start is aligned to an element and no more.
+        for (extents @ [m, n, k], start) in EXTENTS.into_iter().flat_map(|e| [(e, 0), (e, 2)]) {
+            let layer = Layer::<bf16>::random(extents);
+            let [x_at, w_at, y_at] = [0, 1, 2].map(|part| block + start + (part << 20));
+            // SAFETY: the three ranges lie apart within the block, and all work is on one stream.
+            let (x, w, mut y) = unsafe {
+                driver(result::memcpy_htod_async(x_at, &layer.x, stream))?;
+                driver(result::memcpy_htod_async(w_at, &layer.w, stream))?;
+                let borrow = |address, len| device.borrow_raw::<bf16>(address, len);
+                (borrow(x_at, m * k)?, borrow(w_at, n * k)?, borrow(y_at, m * n)?)
+            };
+            report.expect(x.view(Layout::packed([m + 1, k])?).is_err(), "a view is bounded");
+            let (x, w) = (x.view(Layout::packed([m, k])?)?, w.view(Layout::packed([n, k])?)?);
+            let out = Layout::packed([m, n])?;
+            device.matmul(x, w.t()).run_into(y.view_mut(out)?)?;
+            layer.check(report, "a raw product", &device.download(y.memory(), m * n)?);
+            device.matmul(x, device.prune24(w).run()?.t()).run_into(y.view_mut(out)?)?;
+            layer.pruned()?.check(
+                report,
+                "a raw 2:4 product",
+                &device.download(y.memory(), m * n)?,
+            );
+        }
+        let host = [0.0f32; 4];
+        let on_host = host.as_ptr().addr() as u64;
+        for (address, len) in
+            [(0, 1), (block + 2, 1), (block, 1 << 44), (block, usize::MAX), (on_host, 4)]
+        {
+            // SAFETY: no call uses the memory.
+            let error = unsafe { device.borrow_raw::<f32>(address, len) }.err();
+            let is_refused = matches!(error, Some(Error::Invalid { operand: "address", .. }));
+            report.expect(is_refused, format_args!("{len} at {address:#x} is refused: {error:?}"));
+        }
+        // SAFETY: the device has been waited for. This fails if a borrower freed the block.
+        driver(unsafe { result::free_sync(block) })?;
+    }
+    drop(device);
+    // SAFETY: nothing holds the stream any more.
+    driver(unsafe { result::stream::destroy(stream) })
+}
+
+/// Every GPU, and a second context on the first: to the driver, that is as foreign as another GPU.
+fn several_devices(_: &Cuda, report: &mut Report) -> Result<()> {
+    let _turn = take_turn();
+    let mut devices = (0..Cuda::count()?).map(Cuda::new).collect::<Result<Vec<_>>>()?;
+    let context = driver(CudaContext::new_non_primary(0, 0))?;
+    devices.push(Cuda::from_stream(driver(context.new_stream())?)?);
+    for extents in EXTENTS {
+        // Each step goes round all the devices, so each call finds another's context current.
+        let layers = Vec::from_iter(devices.iter().map(|_| Layer::<bf16>::random(extents)));
+        let operands = devices.iter().zip(&layers).map(|(device, layer)| layer.upload(device));
+        let operands = operands.collect::<Result<Vec<_>>>()?;
+        let each = || devices.iter().zip(&operands);
+        let packed = each().map(|(device, [_, w])| device.prune24(w).run());
+        let packed = packed.collect::<Result<Vec<_>>>()?;
+        let dense = each().map(|(device, [x, w])| device.matmul(x, w.t()).run());
+        let dense = dense.collect::<Result<Vec<_>>>()?;
+        let sparse = std::thread::scope(|scope| {
+            let threads = each().zip(&packed).map(|((device, [x, _]), w24)| {
+                scope.spawn(move || device.matmul(x, w24.t()).run())
+            });
+            let join = |thread: ScopedJoinHandle<'_, _>| thread.join().expect("no call panics");
+            Vec::from_iter(threads).into_iter().map(join).collect::<Result<Vec<_>>>()
+        })?;
+        for ((layer, dense), sparse) in layers.iter().zip(dense).zip(sparse) {
+            layer.check(report, "a product among devices", &dense.to_vec()?);
+            layer.pruned()?.check(report, "a 2:4 product among devices", &sparse.to_vec()?);
+        }
+        let [x, _] = &operands[0];
+        for weights in [operands[1][1].t().into(), packed[1].t()] {
+            let error = devices[0].matmul(x, weights).run().err();
+            let is_refused =
+                error.as_ref().is_some_and(|e| e.to_string().contains("another context"));
+            report.expect(is_refused, format_args!("another device's weights: {error:?}"));
+        }
+    }
+    let shear =
+        |above: f64| CsrMatrix::new([2, 2], vec![0, 2, 3], vec![0, 1, 1], vec![1.0, above, 1.0]);
+    let matrices = devices.iter().map(|device| device.upload_csr(&shear(3.0)?));
+    let matrices = matrices.collect::<Result<Vec<_>>>()?;
+    for (device, a) in devices.iter().zip(&matrices) {
+        report.expect(device.spgemm(a, a).run()?.to_host()? == shear(6.0)?, "a square is right");
+    }
+    report.expect(devices[0].spgemm(&matrices[0], &matrices[1]).run().is_err(), "a foreign CSR");
+    // Closing one device leaves the others working.
+    drop((matrices, devices.pop(), context));
+    let layer = Layer::<f32>::random(EXTENTS[0]);
+    let [x, w] = layer.upload(&devices[0])?;
+    layer.check(report, "a later product", &devices[0].matmul(&x, w.t()).run()?.to_vec()?);
     Ok(())
 }

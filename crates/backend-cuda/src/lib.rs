@@ -20,6 +20,7 @@ mod gemm;
 mod launch;
 mod pointwise;
 mod pool;
+mod raw;
 mod sparse24;
 mod spgemm;
 mod staging;
@@ -29,6 +30,7 @@ mod workspace;
 pub use cudarc;
 pub use device::Cuda;
 pub use gemm::CudaPrepacked;
+pub use raw::RawSlice;
 pub use sparse24::CudaPacked24;
 
 /// Everything that a program on this backend needs.
