@@ -20,8 +20,7 @@ pub enum FileError {
         cause: String,
     },
     /// The file breaks its format, or lacks what was asked for.
-    // The text may quote the file, which must not break the line or steer a terminal.
-    #[error("{}", .0.replace(char::is_control, "\u{FFFD}"))]
+    #[error("{}", printable(.0))]
     Format(String),
     /// The data breaks a matrix's rules, or does not fit in memory.
     #[error(transparent)]
@@ -45,6 +44,12 @@ impl FileError {
             _ => Self::InFile { path: path.to_owned(), cause: Box::new(self) },
         }
     }
+}
+
+/// A message may quote the file, which must not break the line, steer a terminal or flood it.
+fn printable(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(1000)];
+    shown.replace(char::is_control, "\u{FFFD}") + if shown.len() < text.len() { "…" } else { "" }
 }
 
 /// Runs `work`, and names `path` in its error.

@@ -2,7 +2,12 @@
 //!
 //! `SPARSEFUSE_MUTATIONS` raises the number of cases for a long run.
 
-use sparsefuse_formats::safetensors::Reader;
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use sparsefuse_backend_cpu::prelude::*;
+use sparsefuse_formats::safetensors::{Checkpoint, Entry, Reader};
 use sparsefuse_formats::{Result, matrix_market};
 
 const INSERTIONS: [&str; 20] = [
@@ -28,8 +33,12 @@ const INSERTIONS: [&str; 20] = [
     "18446744073709551615",
 ];
 
+fn cases() -> u64 {
+    std::env::var("SPARSEFUSE_MUTATIONS").map_or(3000, |cases| cases.parse().unwrap())
+}
+
 fn fuzz(seeds: &[&[u8]], mut read: impl FnMut(&[u8]) -> Result<()>) {
-    let cases = std::env::var("SPARSEFUSE_MUTATIONS").map_or(3000, |cases| cases.parse().unwrap());
+    let cases = cases();
     let mut random = fastrand::Rng::with_seed(cases);
     let mut accepted = 0;
     for _ in 0..cases {
@@ -64,15 +73,96 @@ fn matrix_market() {
     fuzz(&seeds, |bytes| matrix_market::read_from::<f32>(bytes).map(drop));
 }
 
+/// Opens a file with a header of this text, and loads every tensor that it lists, in every way.
+fn load_all(path: &Path, header: &[u8], data: &[u8]) -> Result<()> {
+    // Some file systems flush a file that is truncated and written again.
+    fs::write(path, [&(header.len() as u64).to_le_bytes(), header, data].concat()).unwrap();
+    let (file, model) = (Reader::open(path), Checkpoint::open(path));
+    fs::remove_file(path).unwrap();
+    let (file, dev) = (file?, Cpu::new());
+    let exact = file.read_sparse24::<f32>("layer");
+    let model = model?;
+    for Entry { spec, .. } in model.entries() {
+        let (dense, packed) =
+            (model.load::<f32, _>(&dev, &spec.name), model.load24(&dev, &spec.name));
+        let (expanded, dense) = (dev.decompress24::<f32>(&packed?)?, dense?);
+        let is_same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();
+        assert!(expanded.memory().iter().zip(dense.memory()).all(is_same), "{spec}");
+    }
+    exact.map(drop)
+}
+
 #[test]
 fn packed_weights() {
     let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("mutant.safetensors");
-    fuzz(&[include_bytes!("fixtures/sparse24-v1.safetensors")], |bytes| {
-        // Some file systems flush a file that is truncated and written again.
-        std::fs::write(&path, bytes).unwrap();
-        let file = Reader::open(&path);
-        std::fs::remove_file(&path).unwrap();
-        file?.read_sparse24::<f32>("layer").map(drop)
+    let fixture = include_bytes!("fixtures/sparse24-v1.safetensors");
+    let (header, data) = fixture[8..].split_at(fixture.len() - 8 - 68);
+    // The header's length is made to fit, or few mutants would reach the parser.
+    fuzz(&[&[header, b"|", data].concat()], |bytes| {
+        let mut parts = bytes.splitn(2, |&byte| byte == b'|');
+        let [header, data] = [(); 2].map(|()| parts.next().unwrap_or_default());
+        load_all(&folder.path().join("mutant.safetensors"), header, data)
+    });
+}
+
+/// Damaged text seldom stays consistent, so this builds sound headers around unsound layers.
+#[test]
+fn packed_layers() {
+    const HUGE: [i64; 6] = [-1, 1 << 31, 1 << 32, 1 << 62, i64::MAX, i64::MIN];
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = fastrand::Rng::with_seed(!cases());
+    fuzz(&[b""], |_| {
+        let mut extent = || match random.u8(..8) {
+            0 => 0,
+            1 => random.choice(HUGE).unwrap(),
+            _ => random.i64(1..40),
+        };
+        let (n, k) = (extent(), extent());
+        let (dtype, size) =
+            random.choice([("F32", 4), ("BF16", 2), ("F64", 8), ("I8", 1)]).unwrap();
+        let (groups, mut header, mut data) = ((k as u64).div_ceil(4), json!({}), Vec::new());
+        for (part, dtype, size, mut shape) in [
+            ("shape", "I64", 8, [2, 1]),
+            ("compressed", dtype, size, [n as u64, 2 * groups]),
+            ("bitmask", "U8", 1, [n as u64, groups.div_ceil(2)]),
+        ] {
+            if random.u8(..16) == 0 {
+                shape[random.usize(..2)] = random.u64(..40);
+            }
+            let (start, len) = (data.len(), shape[0].saturating_mul(shape[1]).saturating_mul(size));
+            data.extend((0..len.min(1 << 14)).map(|at| match part {
+                "shape" => bytemuck::bytes_of(&[n, k])[at as usize % 16],
+                _ if random.u16(..512) == 0 => random.u8(..),
+                "compressed" => random.u8(..) * u8::from(k % 4 == 0),
+                _ => {
+                    let [low, high] =
+                        [(); 2].map(|()| random.choice([3, 5, 6, 9, 10, 12]).unwrap());
+                    if at % shape[1] * 2 + 1 < groups { low | high << 4 } else { low }
+                }
+            }));
+            header[format!("layer.{part}")] =
+                json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
+        }
+        load_all(&folder.path().join("mutant.safetensors"), header.to_string().as_bytes(), &data)
+    });
+}
+
+#[test]
+fn checkpoint_folders() {
+    let folder = tempfile::tempdir().unwrap();
+    let fixture = include_bytes!("fixtures/sparse24-v1.safetensors");
+    fs::write(folder.path().join("1.safetensors"), fixture).unwrap();
+    let texts =
+        br#"{"metadata": {"total_size": 68}, "weight_map": {"layer.shape": "1.safetensors"}}|
+        {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {},
+        "sparsity_config": {"format": "sparse-24-bitmask", "global_sparsity": 0.5}}}"#;
+    fuzz(&[texts], |bytes| {
+        let paths =
+            ["model.safetensors.index.json", "config.json"].map(|name| folder.path().join(name));
+        let files = || paths.iter().zip(bytes.splitn(2, |&byte| byte == b'|'));
+        files().for_each(|(path, text)| fs::write(path, text).unwrap());
+        let model = Checkpoint::open(&folder);
+        files().for_each(|(path, _)| fs::remove_file(path).unwrap());
+        model?.load24::<f32, _>(&Cpu::new(), "layer.weight").map(drop)
     });
 }

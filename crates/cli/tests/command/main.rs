@@ -4,6 +4,7 @@
 //! these tests run on another machine than built them.
 
 mod bench;
+mod checkpoints;
 mod feed_forward;
 mod output;
 mod prune;

@@ -42,7 +42,9 @@ fn an_input_is_never_replaced() {
 fn a_failed_write_keeps_the_earlier_file() {
     let folder = with_earlier_output();
     let layers = ["a.weight", "b.weight", "c.weight"].map(|name| (name, &[64, 64][..]));
+    crate::checkpoints::write_folder(&folder);
     crate::prune::write_model(&folder, &layers);
+    folder.assert_fails(limited(&folder, "-f 8", "prune model -o out"), "File too large");
     for args in [
         "spgemm column.mtx --transpose-b -o c.mtx",
         "spgemm column.mtx --transpose-b -o c.mtx --memory 1MB",
@@ -108,4 +110,47 @@ fn links_and_standard_output_are_written_through() {
     folder.run("spgemm column.mtx --transpose-b -o link.mtx");
     assert!(folder.path("link.mtx").is_symlink());
     assert_eq!(folder.run("spgemm column.mtx --transpose-b -o /dev/stdout"), folder.text("c.mtx"));
+}
+
+#[test]
+fn a_run_that_dies_between_shards_leaves_no_folder() {
+    use std::os::unix::process::ExitStatusExt;
+
+    let folder = Folder::new();
+    crate::checkpoints::write_folder(&folder);
+    // The first shard fits in 1,200 blocks of 512 bytes. The signal for the second is not caught.
+    let (command, mut shell) = (folder.command("prune model -o out"), Command::new("sh"));
+    shell.current_dir(&folder.0).args(["-c", "ulimit -c 0; ulimit -f 1200; exec \"$0\" \"$@\""]);
+    let status = shell.arg(command.get_program()).args(command.get_args()).status().unwrap();
+    assert_eq!((status.signal().is_some(), folder.names()), (true, vec!["model".into()]));
+}
+
+#[test]
+fn pruned_weights_go_through_a_pipe_unless_it_is_closed() {
+    let folder = Folder::new();
+    crate::prune::write_model(&folder, &[("up.weight", &[1100, 1000])]);
+    let into_closed_pipe = |output: &str| {
+        let mut command = folder.command(&format!("prune in.safetensors -o {output}"));
+        command.stdout(std::io::pipe().unwrap().1);
+        command
+    };
+    assert!(into_closed_pipe("out.safetensors").status().unwrap().success());
+    folder.assert_fails(into_closed_pipe("/dev/stdout"), "Broken pipe");
+    let piped = folder.command("prune in.safetensors -o /dev/stdout").output().unwrap().stdout;
+    assert!(piped == fs::read(folder.path("out.safetensors")).unwrap());
+}
+
+#[test]
+fn a_layer_larger_than_memory_is_pruned() {
+    if crate::device_name() != "cpu" {
+        return eprintln!("skipped: a limit on the host's memory does not bind a GPU");
+    }
+    let folder = Folder::new();
+    // 80 MB.
+    crate::prune::write_model(&folder, &[("up.weight", &[5000, 4000])]);
+    for args in ["in.safetensors -o packed --packed", "packed -o dense"] {
+        let mut command = limited(&folder, "-d 65536", &format!("prune {args}"));
+        let output = command.env("RAYON_NUM_THREADS", "2").output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
 }

@@ -76,7 +76,11 @@ fn packed_layers_are_always_outputs_by_inputs() {
     assert_eq!(output.metadata()["format"], "pt");
     assert_eq!(output.read::<f32>("norm.weight").unwrap(), VALUES);
     assert!(output.tensor("up.weight").is_err());
-    folder.assert_refuses("prune out.safetensors -o again.safetensors", "found packed weights");
+
+    folder.run("prune out.safetensors -o unpacked.safetensors");
+    let unpacked = Reader::open(folder.path("unpacked.safetensors")).unwrap();
+    assert_eq!(unpacked.read::<f32>("mlp.c_proj.weight").unwrap(), BY_COLUMNS);
+    assert_eq!(unpacked.metadata(), &Metadata::from([("format".into(), "pt".into())]));
 }
 
 #[test]
@@ -86,6 +90,20 @@ fn large_and_empty_layers_are_pruned() {
     let values = output.read::<f32>("large.weight").unwrap();
     assert!(values.chunks(8).all(|eight| eight == BY_ROWS));
     assert!(report.ends_with("2 layers pruned, kept energy 90.00%\n"), "{report}");
+}
+
+#[test]
+fn transposed_layers_are_pruned_across_blocks() {
+    let folder = with_model(&[("mlp.c_proj.weight", &[70_004, 2])]);
+    let values = prune(&folder, "").1.read::<f32>("mlp.c_proj.weight").unwrap();
+    assert!(values.chunks(8).all(|eight| eight == BY_COLUMNS));
+}
+
+#[test]
+fn extents_of_an_empty_layer_cost_nothing() {
+    let folder = with_model(&[("tall.weight", &[1 << 50, 0]), ("wide.weight", &[0, 1 << 50])]);
+    assert_eq!(prune(&folder, " --packed").1.sparse24_layers(), ["tall", "wide"]);
+    assert!(folder.run("prune out.safetensors -o dense.safetensors").contains("2 layers"));
 }
 
 #[test]

@@ -12,23 +12,39 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checkpoint;
+mod checkpoint_writer;
+mod config;
+mod header;
 mod reader;
 mod sparse24;
 mod writer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, hash_map};
 use std::fmt;
+use std::path::Path;
 
 pub use ::safetensors::Dtype as StoredType;
+pub use checkpoint::{Checkpoint, Entry};
+pub use checkpoint_writer::CheckpointWriter;
 pub use reader::Reader;
 pub use sparse24::{SPARSE24_VERSION, SPARSE24_VERSION_KEY, save_sparse24};
-use sparsefuse_core::DType;
+use sparsefuse_core::{DType, Error};
 pub use writer::Writer;
+
+use crate::{FileError, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are copied as little-endian bytes");
 
-/// The format's limit on the bytes of its JSON header.
-const MAX_HEADER: u64 = 100_000_000;
+/// Our limit on the bytes of a header or an index. The format allows four times as many, but an
+/// error that quotes the text can take a dozen times its size.
+const MAX_HEADER: u64 = 25_000_000;
+
+/// Our limit on the tensors, and on the free-form strings, of one header or index.
+const MAX_ENTRIES: usize = 250_000;
+
+/// How much of a tensor passes through memory at a time.
+const CHUNK_BYTES: usize = 1 << 20;
 
 /// The free-form strings in a file's header.
 pub type Metadata = BTreeMap<String, String>;
@@ -73,5 +89,31 @@ fn stored_type(dtype: DType) -> StoredType {
         DType::BF16 => StoredType::BF16,
         DType::F32 => StoredType::F32,
         DType::F64 => StoredType::F64,
+    }
+}
+
+/// A map by tensor name, in which no name may come twice.
+fn unique<T>(items: impl Iterator<Item = (String, T)>) -> Result<HashMap<String, T>> {
+    let mut map = HashMap::with_capacity(items.size_hint().0);
+    for (name, item) in items {
+        match map.entry(name) {
+            hash_map::Entry::Vacant(place) => place.insert(item),
+            hash_map::Entry::Occupied(taken) => {
+                return Err(FileError::Format(format!("two tensors are named `{}`", taken.key())));
+            }
+        };
+    }
+    Ok(map)
+}
+
+fn missing(name: &str, path: &Path) -> FileError {
+    FileError::Format(format!("no tensor is named `{name}`")).in_file(path)
+}
+
+/// Names the tensor whose values break a matrix's rules.
+fn in_tensor(name: &str) -> impl Fn(Error) -> FileError {
+    move |error| match error {
+        Error::Invalid { .. } => FileError::Format(format!("`{name}`: {error}")),
+        other => other.into(),
     }
 }

@@ -5,6 +5,7 @@
 //! metadata words as little-endian bytes, less those at the end of a row that hold no group.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::Path;
 
 use sparsefuse_core::{DType, Element, Shape};
@@ -37,8 +38,11 @@ impl TensorSpec {
     }
 }
 
-fn packed_layers(tensors: &[TensorSpec]) -> Vec<&str> {
-    let with_part = |part| tensors.iter().filter_map(move |spec| spec.name.strip_suffix(part));
+pub(super) fn packed_layers<'a>(
+    tensors: impl IntoIterator<Item = &'a TensorSpec, IntoIter: Clone>,
+) -> Vec<&'a str> {
+    let tensors = tensors.into_iter();
+    let with_part = |part| tensors.clone().filter_map(move |spec| spec.name.strip_suffix(part));
     let masked: HashSet<_> = with_part(".bitmask").collect();
     with_part(".compressed").filter(|layer| masked.contains(layer)).collect()
 }
@@ -60,6 +64,58 @@ fn copy_rows(from: &[u8], to: &mut [u8], rows: usize) {
     }
 }
 
+/// Packed weights whose three tensors agree with each other.
+pub(super) struct PackedLayer<'a> {
+    name: &'a str,
+    pub shape: [usize; 2],
+    values: (&'a Reader, TensorSpec),
+    bitmask: (&'a Reader, TensorSpec),
+}
+
+impl<'a> PackedLayer<'a> {
+    /// Checks a layer that is stored as `dtype`. `home` gives the file of a tensor.
+    pub fn find(
+        name: &'a str,
+        dtype: DType,
+        home: &dyn Fn(&str) -> Result<&'a Reader>,
+    ) -> Result<Self> {
+        let locate = |spec: TensorSpec| {
+            let file = home(&spec.name)?;
+            file.check_version()?;
+            file.expect(&spec).map(|()| (file, spec))
+        };
+        let [extents, ..] = TensorSpec::sparse24(name, dtype, [0, 0]);
+        let ((file, extents), mut stored) = (locate(extents)?, [0i64; 2]);
+        file.fill(&extents.name, 0, &mut stored)?;
+        let [Ok(n), Ok(k)] = stored.map(usize::try_from) else {
+            let cause = format!("`{name}`: found shape {stored:?}, expected no negative extent");
+            return Err(FileError::Format(cause));
+        };
+        Shape::new(&[n, k]).map_err(super::in_tensor(name))?;
+        let [_, values, bitmask] = TensorSpec::sparse24(name, dtype, [n, k]);
+        Ok(Self { name, shape: [n, k], values: locate(values)?, bitmask: locate(bitmask)? })
+    }
+
+    /// Reads and checks `rows`, which lie within the layer, rounded to `T`.
+    pub fn read<T: Element>(&self, rows: Range<usize>) -> Result<Sparse24Matrix<T>> {
+        let (n, k) = (rows.len(), self.shape[1]);
+        let (file, spec) = &self.values;
+        let mut values = zeroed(n * spec.shape[1])?;
+        file.read_rounded_into(&spec.name, rows.start * spec.shape[1], &mut values)?;
+        let (file, spec) = &self.bitmask;
+        let mut bitmask = zeroed(n * spec.shape[1])?;
+        file.fill(&spec.name, rows.start * spec.shape[1], &mut bitmask)?;
+        let mut metadata = zeroed::<u32>(n * k.div_ceil(32))?;
+        copy_rows(&bitmask, bytemuck::cast_slice_mut(&mut metadata), n);
+        Sparse24Matrix::new([n, k], values, metadata).map_err(|error| match rows.start {
+            0 => super::in_tensor(self.name)(error),
+            start => {
+                FileError::Format(format!("`{}`, counting from row {start}: {error}", self.name))
+            }
+        })
+    }
+}
+
 impl Reader {
     /// The layers that are stored as 2:4 weights, without a final `.weight`.
     pub fn sparse24_layers(&self) -> Vec<&str> {
@@ -69,19 +125,8 @@ impl Reader {
     /// Reads and checks 2:4 weights that are stored as `T`. A final `.weight` in `name` is optional.
     pub fn read_sparse24<T: Element>(&self, name: &str) -> Result<Sparse24Matrix<T>> {
         naming(&self.path, || {
-            self.check_version()?;
-            let refuse = |cause| FileError::Format(format!("`{name}`: {cause}"));
-            let [shape_spec, ..] = TensorSpec::sparse24(name, T::DTYPE, [0, 0]);
-            let stored = self.read_exactly::<i64>(&shape_spec)?;
-            let (Ok(n), Ok(k)) = (stored[0].try_into(), stored[1].try_into()) else {
-                return Err(refuse(format!("found shape {stored:?}, expected no negative extent")));
-            };
-            Shape::new(&[n, k])?;
-            let [_, values, bitmask] = TensorSpec::sparse24(name, T::DTYPE, [n, k]);
-            let (values, bitmask) = (self.read_exactly(&values)?, self.read_exactly(&bitmask)?);
-            let mut metadata = zeroed::<u32>(n * k.div_ceil(32))?;
-            copy_rows(&bitmask, bytemuck::cast_slice_mut(&mut metadata), n);
-            Sparse24Matrix::new([n, k], values, metadata).map_err(|error| refuse(error.to_string()))
+            let layer = PackedLayer::find(name, T::DTYPE, &|_| Ok(self))?;
+            layer.read(0..layer.shape[0])
         })
     }
 
@@ -91,7 +136,8 @@ impl Reader {
                 Err(FileError::Format(format!(
                     "found 2:4 format version {version}, expected at most {SPARSE24_VERSION}; \
                      a newer sparsefuse may read it"
-                )))
+                ))
+                .in_file(&self.path))
             }
             _ => Ok(()),
         }
@@ -105,15 +151,29 @@ impl Writer {
         name: &str,
         weights: &Sparse24Matrix<T>,
     ) -> Result<()> {
-        let [shape, values, bitmask] = TensorSpec::sparse24(name, T::DTYPE, weights.shape());
-        let mut mask_bytes = zeroed::<u8>(bitmask.bytes())?;
-        copy_rows(bytemuck::cast_slice(weights.metadata()), &mut mask_bytes, weights.shape()[0]);
-        self.write_exactly(
-            &shape,
-            bytemuck::bytes_of(&weights.shape().map(|extent| extent as i64)),
-        )?;
-        self.write_exactly(&values, bytemuck::cast_slice(weights.values()))?;
-        self.write_exactly(&bitmask, &mask_bytes)
+        self.append_sparse24(name, weights.shape(), weights)
+    }
+
+    /// Writes the next `rows` of 2:4 weights that were declared with this `shape`.
+    pub fn append_sparse24<T: Element>(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        rows: &Sparse24Matrix<T>,
+    ) -> Result<()> {
+        let [n, k] = rows.shape();
+        if k != shape[1] {
+            let cause = format!("`{name}`: found rows of {k} weights, expected {}", shape[1]);
+            return Err(FileError::Format(cause));
+        }
+        let [extents, values, bitmask] = TensorSpec::sparse24(name, T::DTYPE, shape);
+        let mut mask_bytes = zeroed::<u8>(n * bitmask.shape[1])?;
+        copy_rows(bytemuck::cast_slice(rows.metadata()), &mut mask_bytes, n);
+        if self.is_pending(&extents.name) {
+            self.append_exactly(&extents, bytemuck::bytes_of(&shape.map(|extent| extent as i64)))?;
+        }
+        self.append_exactly(&values, bytemuck::cast_slice(rows.values()))?;
+        self.append_exactly(&bitmask, &mask_bytes)
     }
 }
 

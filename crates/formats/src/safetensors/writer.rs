@@ -1,37 +1,46 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::Path;
 
 use ::safetensors::tensor::{Metadata as Header, TensorInfo};
 use sparsefuse_core::Element;
 
-use super::{MAX_HEADER, Metadata, Reader, TensorSpec, sparse24, stored_type};
-use crate::error::naming;
+use super::{
+    CHUNK_BYTES, MAX_ENTRIES, MAX_HEADER, Metadata, Reader, TensorSpec, sparse24, stored_type,
+};
+use crate::error::{naming, zeroed};
 use crate::{FileError, OutputFile, Result};
 
 /// A safetensors file under construction. It appears, whole, on [`finish`](Self::finish).
 ///
-/// The tensors are declared first and then written in any order, so only one need be in memory.
+/// The tensors are declared first and then written in any order, whole or a part at a time.
 #[derive(Debug)]
 pub struct Writer {
-    path: PathBuf,
     file: OutputFile,
     /// Where the next byte goes, unless a write has failed.
     position: Option<u64>,
-    /// The tensors still to write, and where each starts in the file.
-    pending: HashMap<String, (TensorSpec, u64)>,
+    /// The tensors still to write, and the bytes of the file that each has yet to fill.
+    pending: HashMap<String, (TensorSpec, Range<u64>)>,
 }
 
 impl Writer {
     /// Writes the header. If `tensors` include 2:4 weights, `metadata` gains the layout's version.
     pub fn create(
         path: impl AsRef<Path>,
+        tensors: Vec<TensorSpec>,
+        metadata: Metadata,
+    ) -> Result<Self> {
+        Self::start(OutputFile::create(path)?, tensors, metadata)
+    }
+
+    pub(super) fn start(
+        mut file: OutputFile,
         mut tensors: Vec<TensorSpec>,
         mut metadata: Metadata,
     ) -> Result<Self> {
-        let path = path.as_ref();
-        naming(path, || {
+        naming(&file.path().to_owned(), || {
             sparse24::stamp_version(&tensors, &mut metadata);
             // Widest elements first, which aligns every tensor for readers that map the file.
             tensors.sort_by_key(|spec| Reverse(spec.stored_type.bitsize()));
@@ -39,83 +48,107 @@ impl Writer {
             let (mut pending, mut start) = (HashMap::new(), header.len() as u64);
             for spec in tensors {
                 let end = start.saturating_add(spec.bytes() as u64);
-                pending.insert(spec.name.clone(), (spec, start));
+                pending.insert(spec.name.clone(), (spec, start..end));
                 start = end;
             }
-            let mut file = OutputFile::create(path)?;
             file.write_all(&header)?;
-            Ok(Self { path: path.to_owned(), file, position: Some(header.len() as u64), pending })
+            Ok(Self { file, position: Some(header.len() as u64), pending })
         })
     }
 
     /// Writes the row-major elements of a declared tensor.
     pub fn write<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
-        let fits = |declared: &TensorSpec| {
-            declared.stored_type == stored_type(T::DTYPE) && declared.bytes() == size_of_val(values)
-        };
-        let given = TensorSpec::new(name, T::DTYPE, [values.len()]);
-        self.fill(&given, &fits, &mut |file| Ok(file.write_all(bytemuck::cast_slice(values))?))
+        self.append_elements(name, values, true)
+    }
+
+    /// Writes the next row-major elements of a declared tensor.
+    pub fn append<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
+        self.append_elements(name, values, false)
     }
 
     /// Copies a declared tensor of any type from another file, without holding it in memory.
     pub fn copy(&mut self, name: &str, source: &Reader) -> Result<()> {
         let given = source.tensor(name)?;
-        self.fill(given, &|declared| declared == given, &mut |file| {
-            source.with_data(name, |data| {
-                if io::copy(data, &mut file.file())? < given.bytes() as u64 {
-                    let cause = "the file shrank while it was read".into();
-                    return Err(FileError::Format(cause).in_file(&source.path));
-                }
-                Ok(())
-            })
+        let mut buffer = zeroed::<u8>(given.bytes().min(CHUNK_BYTES))?;
+        (0..given.bytes().max(1)).step_by(CHUNK_BYTES).try_for_each(|start| {
+            let chunk = &mut buffer[..CHUNK_BYTES.min(given.bytes() - start)];
+            source.fill(name, start, chunk)?;
+            self.append_exactly(given, chunk)
         })
     }
 
-    /// Puts the file in place. A declared tensor that was never written is an error.
+    /// Puts the file in place. A declared tensor that was not written in full is an error.
     pub fn finish(self) -> Result<()> {
+        self.into_file()?.commit()
+    }
+
+    pub(super) fn into_file(self) -> Result<OutputFile> {
         match self.pending.keys().min() {
             Some(name) => {
-                Err(FileError::Format(format!("`{name}` was not written")).in_file(&self.path))
+                Err(FileError::Format(format!("`{name}` was not written"))
+                    .in_file(self.file.path()))
             }
-            None => self.file.commit(),
+            None => Ok(self.file),
         }
     }
 
-    /// Writes a tensor that must have been declared just as `given` says.
-    pub(super) fn write_exactly(&mut self, given: &TensorSpec, bytes: &[u8]) -> Result<()> {
-        self.fill(given, &|declared| declared == given, &mut |file| Ok(file.write_all(bytes)?))
+    pub(super) fn is_pending(&self, name: &str) -> bool {
+        self.pending.contains_key(name)
+    }
+
+    fn append_elements<T: Element>(&mut self, name: &str, values: &[T], whole: bool) -> Result<()> {
+        let fits = |declared: &TensorSpec| {
+            declared.stored_type == stored_type(T::DTYPE)
+                && (!whole || declared.bytes() == size_of_val(values))
+        };
+        let given = TensorSpec::new(name, T::DTYPE, [values.len()]);
+        self.fill(&given, &fits, bytemuck::cast_slice(values))
+    }
+
+    /// Writes the next bytes of a tensor that must have been declared just as `given` says.
+    pub(super) fn append_exactly(&mut self, given: &TensorSpec, bytes: &[u8]) -> Result<()> {
+        self.fill(given, &|declared| declared == given, bytes)
     }
 
     fn fill(
         &mut self,
         given: &TensorSpec,
         fits: &dyn Fn(&TensorSpec) -> bool,
-        write: &mut dyn FnMut(&mut OutputFile) -> Result<()>,
+        bytes: &[u8],
     ) -> Result<()> {
-        naming(&self.path, || {
-            let start = match self.pending.get(&given.name) {
-                Some((declared, start)) if fits(declared) => *start,
-                Some((declared, _)) => {
-                    return Err(FileError::Format(format!("found {given}, expected {declared}")));
-                }
-                None => {
-                    let cause = format!("`{}` is undeclared or already written", given.name);
-                    return Err(FileError::Format(cause));
-                }
+        let mut fill = || {
+            let name = &given.name;
+            let Some((declared, rest)) = self.pending.get_mut(name) else {
+                return Err(FileError::Format(format!(
+                    "`{name}` is undeclared or already written"
+                )));
             };
-            if self.position.take() != Some(start) {
-                self.file.seek(start)?;
+            if !fits(declared) {
+                return Err(FileError::Format(format!("found {given}, expected {declared}")));
             }
-            write(&mut self.file)?;
-            self.position = Some(start + given.bytes() as u64);
-            self.pending.remove(&given.name);
+            if bytes.len() as u64 > rest.end - rest.start {
+                return Err(FileError::Format(format!("found more data than {declared} holds")));
+            }
+            if self.position.take() != Some(rest.start) {
+                self.file.seek(rest.start)?;
+            }
+            self.file.write_all(bytes)?;
+            rest.start += bytes.len() as u64;
+            self.position = Some(rest.start);
+            if rest.is_empty() {
+                self.pending.remove(name);
+            }
             Ok(())
-        })
+        };
+        fill().map_err(|error| error.in_file(self.file.path()))
     }
 }
 
 /// The header's length, and then its JSON, padded to a multiple of eight bytes.
 fn encode_header(tensors: &[TensorSpec], metadata: Metadata) -> Result<Vec<u8>> {
+    if tensors.len() >= MAX_ENTRIES || metadata.len() > MAX_ENTRIES {
+        return Err(FileError::Format(format!("the header passes {MAX_ENTRIES} entries")));
+    }
     let (mut infos, mut end) = (Vec::new(), 0usize);
     let mut names = HashSet::from(["__metadata__"]);
     for spec in tensors {

@@ -35,14 +35,15 @@ pub struct Destination<'a> {
 impl<'a> Destination<'a> {
     pub fn new<'i>(path: &'a Path, inputs: impl IntoIterator<Item = &'i Path>) -> Result<Self> {
         // Comparing files opens them, which would block on a named pipe.
-        for input in inputs.into_iter().filter(|input| path.is_file() && input.is_file()) {
+        let is_stored = |path: &Path| path.is_file() || path.is_dir();
+        for input in inputs.into_iter().filter(|input| is_stored(path) && is_stored(input)) {
             let is_input = is_same_file(input, path).unwrap_or(false);
             ensure!(!is_input, "{}: the output would replace an input", path.display());
         }
         let is_stdout = if path.is_file() {
             Handle::from_path(path).is_ok_and(|file| Handle::stdout().is_ok_and(|out| out == file))
         } else {
-            path.exists()
+            path.exists() && !path.is_dir()
         };
         Ok(Self { path, is_stdout })
     }

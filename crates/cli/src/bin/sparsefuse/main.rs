@@ -39,7 +39,7 @@ enum Command {
     Devices,
     /// Multiply two sparse matrices from Matrix Market files
     Spgemm(spgemm::Args),
-    /// Prune the linear layers of a safetensors file to 2:4
+    /// Prune the linear layers of a safetensors file or folder to 2:4
     Prune(prune::Args),
     /// Time one operation and check its result
     Bench(bench::Args),

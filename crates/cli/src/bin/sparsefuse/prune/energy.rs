@@ -1,8 +1,9 @@
 //! How much of a layer pruning keeps.
 
-use bytemuck::cast_slice;
-use sparsefuse::half::slice::HalfFloatSliceExt;
-use sparsefuse::{DType, Element, bf16, f16};
+use std::ops::AddAssign;
+use std::sync::LazyLock;
+
+use sparsefuse::{Cpu, DType, Device, Element, Layout, MatmulExt, Result};
 
 /// Sums of squared weights, after and before pruning.
 #[derive(Clone, Copy, Default)]
@@ -17,25 +18,35 @@ impl Energy {
     }
 }
 
-pub fn sum_of_squares<T: Element>(values: &[T]) -> f64 {
-    // 16-bit values widen many times faster by the slice than one by one.
-    let sum_block = |block: &[T]| match T::DTYPE {
-        DType::F16 => sum_in_lanes(&cast_slice::<T, f16>(block).to_f32_vec()),
-        DType::BF16 => sum_in_lanes(&cast_slice::<T, bf16>(block).to_f32_vec()),
-        DType::F32 | DType::F64 => sum_in_lanes(block),
-    };
-    values.chunks(4096).map(sum_block).sum()
+impl AddAssign for Energy {
+    fn add_assign(&mut self, other: Self) {
+        self.kept += other.kept;
+        self.total += other.total;
+    }
 }
 
-/// Separate sums let the loop run on vectors.
-fn sum_in_lanes<T: Element>(values: &[T]) -> f64 {
-    let square = |value: &T| value.to_f64() * value.to_f64();
-    let (rows, rest) = values.as_chunks::<16>();
-    let mut sums = [0.0; 16];
-    for row in rows {
-        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += square(value));
-    }
-    sums.into_iter().chain(rest.iter().map(square)).sum()
+/// Short enough for a sum in f32 to keep five digits.
+const RUN: usize = 1 << 14;
+
+pub fn sum_of_squares<T: Element>(values: &[T]) -> Result<f64> {
+    let sum_run = |run: &[T]| {
+        let sum = dot_with_itself(run)?;
+        // Outside this range, squares may have overflowed f32 or vanished in it.
+        let is_sound = (1e-25..1e38).contains(&sum);
+        Ok(if is_sound { sum } else { run.iter().map(|value| value.to_f64().powi(2)).sum() })
+    };
+    values.chunks(RUN).map(sum_run).sum()
+}
+
+/// As a product it runs on the CPU's widest vectors, many times faster than a loop here.
+fn dot_with_itself<T: Element>(values: &[T]) -> Result<f64> {
+    static CPU: LazyLock<Cpu> = LazyLock::new(Cpu::new);
+    let row = CPU.view(values, Layout::packed([1, values.len()])?)?;
+    let product = CPU.matmul(row, row.t());
+    Ok(match T::DTYPE {
+        DType::F16 | DType::BF16 => product.f32_output().run()?.memory()[0].into(),
+        DType::F32 | DType::F64 => product.run()?.memory()[0].to_f64(),
+    })
 }
 
 #[cfg(test)]
@@ -47,9 +58,15 @@ mod tests {
     #[test]
     fn every_value_counts_once_in_every_type() {
         for dtype in DType::ALL {
-            let sum =
-                with_element!(dtype, T => sum_of_squares(&[<T as Element>::from_f64(-3.0); 5001]));
-            assert_eq!(sum, 45_009.0, "{dtype}");
+            let sum = with_element!(dtype, T => sum_of_squares(&[<T as Element>::from_f64(-3.0); 20_001]));
+            assert_eq!(sum, Ok(180_009.0), "{dtype}");
+        }
+    }
+
+    #[test]
+    fn squares_outside_the_range_of_f32_count() {
+        for exponent in [-100, 100] {
+            assert_eq!(sum_of_squares(&[2f32.powi(exponent); 4]), Ok(4f64.powi(exponent + 1)));
         }
     }
 }

@@ -128,7 +128,13 @@ impl<'a> Matrix<'a> {
 }
 
 /// The role of each tensor. It is an error if there is nothing to prune, or an axis is in doubt.
-pub fn roles(tensors: &[TensorSpec], include: &[Pattern]) -> Result<Vec<Role>> {
+///
+/// Layers that arrive `packed` are pruned whatever their names, and their order is known.
+pub fn roles(
+    tensors: &[TensorSpec],
+    include: &[Pattern],
+    packed: &HashMap<&str, Order>,
+) -> Result<Vec<Role>> {
     let matrices: Vec<_> = tensors.iter().map(Matrix::new).collect();
     for pattern in include {
         let mut prunable = matrices.iter().flatten().filter(|matrix| matrix.dtype.is_some());
@@ -149,13 +155,16 @@ pub fn roles(tensors: &[TensorSpec], include: &[Pattern]) -> Result<Vec<Role>> {
         let Some(matrix) = matrix else { return Ok(Role::Other) };
         let Some(dtype) = matrix.dtype else { return Ok(Role::Spare("not f16, bf16, f32 or f64")) };
         let reason = matrix.reason_to_spare(has_convolutions);
+        let known = packed.get(matrix.name).copied();
         if let Some(reason) = reason
+            && known.is_none()
             && !include.iter().any(|pattern| matrix.matches(pattern))
         {
             return Ok(Role::Spare(reason));
         }
         let is_gpt2 = matrix.has_gpt2_name();
-        let order = match (matrix.evident_order(&shapes), &seen[usize::from(is_gpt2)][..]) {
+        let evident = known.or_else(|| matrix.evident_order(&shapes));
+        let order = match (evident, &seen[usize::from(is_gpt2)][..]) {
             (Some(order), _) => order,
             // Flax and Keras call their `[in, out]` weights kernels.
             _ if matrix.parameter == "kernel" => Order::InOut,
@@ -188,7 +197,7 @@ mod tests {
         let spec = |(name, shape): &(&str, &[usize])| TensorSpec::new(*name, DType::F32, shape);
         let tensors: Vec<_> = tensors.iter().chain([&linear]).map(spec).collect();
         let include: Vec<_> = include.iter().map(|glob| Pattern::new(glob).unwrap()).collect();
-        Ok(match roles(&tensors, &include)?[0] {
+        Ok(match roles(&tensors, &include, &HashMap::new())?[0] {
             Role::Prune(layer) => Some(layer.order),
             _ => None,
         })

@@ -1,42 +1,50 @@
-//! `sparsefuse prune`. One tensor is read and pruned while another thread writes the one before.
+//! `sparsefuse prune`. Layers pass through in blocks of rows that fit a core's cache.
 
 mod energy;
 mod layers;
+mod pipeline;
+mod plan;
 mod report;
 
-use std::cmp::Reverse;
-use std::panic::resume_unwind;
+use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use glob::Pattern;
-use sparsefuse::formats::safetensors::{Metadata, Reader, TensorSpec, Writer};
-use sparsefuse::{Backend, DType, Element, Shape, Sparse24Ext, Tensor, with_element};
+use sparsefuse::formats::safetensors::{Checkpoint, CheckpointWriter, Reader, Writer};
+use sparsefuse::{Backend, DType, Element, Layout, Sparse24Ext, with_element};
 
 use self::energy::{Energy, sum_of_squares};
-use self::layers::{Layer, Order, Role};
-use self::report::Report;
+use self::layers::{Layer, Role};
+use self::plan::Step;
 use crate::console::{self, Destination};
 
-/// The metadata key of the packed layers, as a JSON list, whose source was stored `[in, out]`.
-const TRANSPOSED_KEY: &str = "sparsefuse.sparse24.transposed";
+const BLOCK_BYTES: usize = 512 << 10;
 
-/// Elements that go from the file to the device at a time.
-const CHUNK: usize = 1 << 19;
+/// Whole groups of four along either axis, and whole panels on the CPU.
+const BLOCK_ROWS_UNIT: usize = 16;
 
-/// What is left to do for one tensor, on the writing thread.
-type Job<'a> = Box<dyn FnOnce(&mut Writer, &mut Report) -> Result<()> + Send + 'a>;
+/// Larger blocks are not prepared ahead, so that only one is in memory.
+const MAX_AHEAD_BYTES: usize = 8 * BLOCK_BYTES;
+
+/// What is left to do for one block, on the writing thread.
+type Job<'a> = Box<dyn FnOnce(&mut Writer) -> Result<Energy> + Send + 'a>;
+
+/// Some rows of a step's source, or all of a tensor that is copied.
+struct Block {
+    step: usize,
+    rows: Range<usize>,
+    bytes: usize,
+}
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The dense weights
-    #[arg(value_name = "IN.safetensors")]
+    /// A safetensors file, or a model's folder; dense or packed
+    #[arg(value_name = "IN")]
     input: PathBuf,
 
-    /// Where to write the pruned weights
-    #[arg(short, long, value_name = "OUT.safetensors")]
+    /// Where to write the pruned weights: a file, or for a folder a new folder
+    #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
 
     /// Also prune the matrices whose names match, such as 'lm_head.*'; may be repeated
@@ -50,139 +58,108 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self, device: &impl Backend, dtype: Option<DType>) -> Result<()> {
-        let destination = Destination::new(&self.output, [&*self.input])?;
-        let reader = Reader::open(&self.input)?;
-        let mut plan = self.plan(&reader).with_context(|| self.input.display().to_string())?;
-        for (_, role) in &mut plan {
-            if let Role::Prune(layer) = role {
-                layer.dtype = dtype.unwrap_or(layer.dtype);
-            }
-        }
-        let outputs = |(tensor, role): &(&TensorSpec, Role)| self.outputs(tensor, role);
-        // The writer's own order, so that dense output goes out front to back.
-        plan.sort_by_cached_key(|step| Reverse(outputs(step)[0].stored_type.bitsize()));
-        let specs = plan.iter().flat_map(outputs).collect();
-        let mut writer = Writer::create(destination.path, specs, self.metadata(&reader, &plan))?;
+        Destination::new(&self.output, [&*self.input])?;
+        let input = Checkpoint::open(&self.input)?;
+        let destination = Destination::new(&self.output, input.shards().iter().map(Reader::path))?;
+        let steps =
+            plan::steps(self, &input, dtype).with_context(|| self.input.display().to_string())?;
+        let shards = plan::shards(self, &input, &steps);
+        let mut output = CheckpointWriter::create(destination.path, &input, shards)?;
 
-        let sizes = plan.iter().map(|(tensor, _)| tensor.bytes() as u64);
-        let total = sizes.clone().sum();
+        let blocks = self.blocks(&steps);
+        let total = blocks.iter().map(|block| block.bytes as u64).sum();
         let counter = console::byte_counter(format!("pruning on {}", device.name()), Some(total));
-        let mut report = Report::default();
-        thread::scope(|scope| {
-            let (jobs, queue) = mpsc::sync_channel::<Job<'_>>(0);
-            let (writer, report, counter) = (&mut writer, &mut report, &counter);
-            let writing = thread::Builder::new().spawn_scoped(scope, move || {
-                sizes
-                    .zip(queue)
-                    .try_for_each(|(bytes, job)| job(writer, report).map(|()| counter.inc(bytes)))
-            })?;
-            for &(tensor, role) in &plan {
-                // The writer hangs up only on an error, which joining it gives.
-                if jobs.send(self.start(device, &reader, tensor, role)?).is_err() {
-                    break;
-                }
-            }
-            writing.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })?;
-        writer.finish()?;
+        let mut energies = vec![Energy::default(); steps.len()];
+        let prepare = |block: &Block| self.prepare(device, &input, &steps[block.step], block);
+        pipeline::run(
+            &blocks,
+            |block| (block.bytes <= MAX_AHEAD_BYTES).then(|| prepare(block)).transpose(),
+            |block, job| {
+                let writer =
+                    output.shard(steps[block.step].source.shard).context("no such shard")?;
+                energies[block.step] += job.map_or_else(|| prepare(block), Ok)?(writer)?;
+                counter.inc(block.bytes as u64);
+                Ok(())
+            },
+        )?;
+        let report = report::render(&steps, &energies, output.left_out(), destination.path);
+        output.finish()?;
         drop(counter);
-        destination.report(&report.render(destination.path))
+        destination.report(&report)
     }
 
-    fn plan<'r>(&self, reader: &'r Reader) -> Result<Vec<(&'r TensorSpec, Role)>> {
-        ensure!(reader.sparse24_layers().is_empty(), "found packed weights, expected dense ones");
-        let roles = layers::roles(reader.tensors(), &self.include)?;
-        Ok(reader.tensors().iter().zip(roles).collect())
-    }
-
-    /// The tensors that stand for `tensor` in the output.
-    fn outputs(&self, tensor: &TensorSpec, role: &Role) -> Vec<TensorSpec> {
-        match *role {
-            Role::Prune(Layer { dtype, features, .. }) if self.packed => {
-                TensorSpec::sparse24(&tensor.name, dtype, features).into()
+    fn blocks(&self, steps: &[Step<'_>]) -> Vec<Block> {
+        let mut blocks = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            let (spec, bytes) = (&step.source.spec, step.source.spec.bytes());
+            let rows = spec.shape.first().copied().unwrap_or(1);
+            // Rows of the input are columns of the output if just one of the two is packed.
+            let turns = step.is_transposed() && self.packed != step.source.is_packed;
+            if !matches!(step.role, Role::Prune(_)) || turns || bytes == 0 {
+                blocks.push(Block { step: index, rows: 0..rows, bytes });
+                continue;
             }
-            Role::Prune(layer) => vec![TensorSpec::new(&tensor.name, layer.dtype, &tensor.shape)],
-            _ => vec![tensor.clone()],
+            let row_bytes = bytes / rows;
+            let height = BLOCK_BYTES.div_ceil(row_bytes).next_multiple_of(BLOCK_ROWS_UNIT);
+            blocks.extend((0..rows).step_by(height).map(|start| {
+                let rows = start..rows.min(start + height);
+                Block { step: index, bytes: rows.len() * row_bytes, rows }
+            }));
         }
+        blocks
     }
 
-    fn metadata(&self, reader: &Reader, plan: &[(&TensorSpec, Role)]) -> Metadata {
-        let is_transposed =
-            |role: &Role| matches!(role, Role::Prune(layer) if layer.order == Order::InOut);
-        let transposed = plan.iter().filter(|(_, role)| self.packed && is_transposed(role));
-        let names: Vec<_> = transposed.map(|(tensor, _)| tensor.name.as_str()).collect();
-        let mut metadata = reader.metadata().clone();
-        if !names.is_empty() {
-            metadata.insert(TRANSPOSED_KEY.into(), serde_json::json!(names).to_string());
-        }
-        metadata
-    }
-
-    fn start<'a>(
+    fn prepare<'a>(
         &self,
         device: &'a impl Backend,
-        reader: &'a Reader,
-        tensor: &'a TensorSpec,
-        role: Role,
+        input: &'a Checkpoint,
+        step: &'a Step<'_>,
+        block: &Block,
     ) -> Result<Job<'a>> {
-        match role {
-            Role::Prune(Layer { dtype, order, .. }) => {
-                with_element!(dtype, T => self.prune::<T, _>(device, reader, tensor, order))
-            }
-            Role::Spare(_) | Role::Other => Ok(Box::new(move |writer, report| {
-                if let Role::Spare(reason) = role {
-                    report.spared(tensor, reason);
-                }
-                Ok(writer.copy(&tensor.name, reader)?)
-            })),
-        }
+        let Role::Prune(layer) = step.role else {
+            return Ok(Box::new(move |writer| {
+                writer.copy(&step.dense.name, &input.shards()[step.source.shard])?;
+                Ok(Energy::default())
+            }));
+        };
+        with_element!(layer.dtype, T => self.prune::<T, _>(device, input, step, layer, block))
     }
 
     fn prune<'a, T: Element, D: Backend>(
         &self,
         device: &'a D,
-        reader: &Reader,
-        tensor: &'a TensorSpec,
-        order: Order,
+        input: &Checkpoint,
+        step: &'a Step<'_>,
+        Layer { features, .. }: Layer,
+        block: &Block,
     ) -> Result<Job<'a>> {
-        let (mut dense, total) = upload::<T, D>(device, reader, tensor)?;
-        let is_transposed = order == Order::InOut;
-        let pruned = device.prune24(if is_transposed { dense.t() } else { dense.view() }).run()?;
+        let name = &step.dense.name;
+        let mut dense = input.load_rows::<T, D>(device, name, block.rows.clone())?;
+        let len = dense.shape().count();
+        let total = sum_of_squares(&device.read(dense.memory(), 0..len)?)?;
+        let arrives_transposed = step.is_transposed() && !step.source.is_packed;
+        let pruned =
+            device.prune24(if arrives_transposed { dense.t() } else { dense.view() }).run()?;
         if self.packed {
-            return Ok(Box::new(move |writer, report| {
-                let packed = device.export24(&pruned)?;
-                report.pruned(
-                    tensor,
-                    order,
-                    Energy { kept: sum_of_squares(packed.values()), total },
-                );
-                Ok(writer.write_sparse24(&tensor.name, &packed)?)
+            drop(dense);
+            let rows = device.export24(&pruned)?;
+            let kept = sum_of_squares(rows.values())?;
+            return Ok(Box::new(move |writer| {
+                writer.append_sparse24(name, features, &rows)?;
+                Ok(Energy { kept, total })
             }));
         }
-        let out = dense.view_mut();
-        device.decompress24_into(&pruned, if is_transposed { out.t() } else { out })?;
-        Ok(Box::new(move |writer, report| {
-            let values = device.read(dense.memory(), 0..dense.shape().count())?;
-            report.pruned(tensor, order, Energy { kept: sum_of_squares(&values), total });
-            Ok(writer.write(&tensor.name, &values)?)
+        if step.is_transposed() {
+            let [n, k] = pruned.shape();
+            let stored = Layout::packed([k, n])?;
+            device.decompress24_into(&pruned, device.view_mut(dense.memory_mut(), stored)?.t())?;
+        } else {
+            device.decompress24_into(&pruned, &mut dense)?;
+        }
+        let kept = sum_of_squares(&device.read(dense.memory(), 0..len)?)?;
+        Ok(Box::new(move |writer| {
+            writer.append(name, &device.read(dense.memory(), 0..len)?)?;
+            Ok(Energy { kept, total })
         }))
     }
-}
-
-/// Moves a tensor to the device through a small buffer, and sums its squares on the way.
-fn upload<T: Element, D: Backend>(
-    device: &D,
-    reader: &Reader,
-    tensor: &TensorSpec,
-) -> Result<(Tensor<T, D>, f64)> {
-    let len = Shape::new(&tensor.shape)?.count();
-    let mut dense = Tensor::from_buffer(device, device.allocate(len)?, &tensor.shape)?;
-    let (mut buffer, mut energy) = (vec![T::default(); len.min(CHUNK)], 0.0);
-    for start in (0..len).step_by(CHUNK) {
-        let chunk = &mut buffer[..CHUNK.min(len - start)];
-        reader.read_rounded_into(&tensor.name, start, chunk)?;
-        energy += sum_of_squares(chunk);
-        device.write(dense.memory_mut(), start, chunk)?;
-    }
-    Ok((dense, energy))
 }
