@@ -2,6 +2,7 @@
 
 use std::f32::consts::TAU;
 
+use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::kv_cache::KvCache;
 use candle_nn::ops::softmax_last_dim;
@@ -10,14 +11,16 @@ use candle_nn::{Embedding, RmsNorm};
 use candle_transformers::models::llama::{Config, Llama3RopeType};
 use sparsefuse_candle::{Activation, Checkpoint, Gated, Linear, Weights, load_tensor};
 
-/// Which of a block's weights to keep.
+/// What is done to a block's weights as they load.
 #[derive(Clone, Copy)]
-pub enum Pruning<'a> {
-    /// All that the checkpoint has.
+pub enum Treatment<'a> {
     None,
+    /// Pruning by magnitude.
     Magnitude,
-    /// By magnitude times the norm of each input over these passages.
+    /// Pruning by magnitude times the norm of each input over these passages.
     Scaled(&'a [&'a [u32]]),
+    /// Rounding to a quantised format and back, which has its quality but not its speed.
+    Rounded(GgmlDType),
 }
 
 /// A model on disk, and where it should go.
@@ -196,7 +199,7 @@ pub struct Llama {
 
 impl Llama {
     /// The embedding and the output head are never pruned.
-    pub fn load(source: &Source<'_>, pruning: Pruning<'_>) -> Result<Self> {
+    pub fn load(source: &Source<'_>, treatment: Treatment<'_>) -> Result<Self> {
         const EMBEDDING: &str = "model.embed_tokens.weight";
         let config = source.config;
         let head = if config.tie_word_embeddings { EMBEDDING } else { "lm_head.weight" };
@@ -207,17 +210,21 @@ impl Llama {
             head: Linear::new(source.weights(head)?),
             frequencies: rotary_frequencies(config),
         };
-        let mut passages = match pruning {
-            Pruning::Scaled(text) => text.iter().map(|tokens| model.embed(tokens, 0)).collect(),
-            Pruning::None | Pruning::Magnitude => Ok(Vec::new()),
+        let mut passages = match treatment {
+            Treatment::Scaled(text) => text.iter().map(|tokens| model.embed(tokens, 0)).collect(),
+            _ => Ok(Vec::new()),
         }?;
         for index in 0..config.num_hidden_layers {
-            model.blocks.push(match pruning {
-                Pruning::None => Block::load(source, index, |name, _| source.weights(name)),
-                Pruning::Magnitude => {
+            model.blocks.push(match treatment {
+                Treatment::None => Block::load(source, index, |name, _| source.weights(name)),
+                Treatment::Magnitude => {
                     Block::load(source, index, |name, _| Weights::prune(&source.tensor(name)?))
                 }
-                Pruning::Scaled(_) => Block::calibrate(source, index, &mut passages),
+                Treatment::Rounded(format) => Block::load(source, index, |name, _| {
+                    let quantised = QTensor::quantize(&source.tensor(name)?, format)?;
+                    Weights::dense(&quantised.dequantize(source.device)?.to_dtype(source.dtype)?)
+                }),
+                Treatment::Scaled(_) => Block::calibrate(source, index, &mut passages),
             }?);
         }
         Ok(model)

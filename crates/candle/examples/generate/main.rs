@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
+use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{self as theirs, Config, LlamaConfig, LlamaEosToks};
@@ -17,7 +18,7 @@ use clap::{Parser, ValueEnum};
 use sparsefuse_candle::Checkpoint;
 use tokenizers::Tokenizer;
 
-use crate::llama::{Llama, Pruning, Source};
+use crate::llama::{Llama, Source, Treatment};
 
 /// Tokens in a passage of the calibration or evaluation text.
 const PASSAGE: usize = 512;
@@ -36,7 +37,7 @@ struct Args {
     #[arg(long, default_value_t = 64)]
     tokens: usize,
 
-    /// The layers to run on [default: all, but `scaled` only with --calibration]
+    /// The layers to run on [default: candle, stored, magnitude, and with --calibration scaled]
     #[arg(long, value_delimiter = ',')]
     layers: Vec<Layers>,
 
@@ -71,6 +72,10 @@ enum Layers {
     Magnitude,
     /// sparsefuse, pruned by magnitude times the norm of each input
     Scaled,
+    /// Dense, on weights rounded to Q8_0, to compare perplexity
+    Q8,
+    /// The same with Q4_0
+    Q4,
 }
 
 /// The logits that follow these new tokens.
@@ -158,16 +163,19 @@ fn main() -> Result<()> {
         Layers::Scaled => args.calibration.is_some(),
         // candle has no bf16 product on the CPU.
         Layers::Candle => device.is_cuda() || dtype != DType::BF16,
-        _ => true,
+        Layers::Stored | Layers::Magnitude => true,
+        Layers::Q8 | Layers::Q4 => false,
     };
     for layers in Layers::value_variants().iter().filter(is_wanted) {
-        let pruning = match layers {
+        let treatment = match layers {
             Layers::Candle => None,
-            Layers::Stored => Some(Pruning::None),
-            Layers::Magnitude => Some(Pruning::Magnitude),
-            Layers::Scaled => Some(Pruning::Scaled(&calibration)),
+            Layers::Stored => Some(Treatment::None),
+            Layers::Magnitude => Some(Treatment::Magnitude),
+            Layers::Scaled => Some(Treatment::Scaled(&calibration)),
+            Layers::Q8 => Some(Treatment::Rounded(GgmlDType::Q8_0)),
+            Layers::Q4 => Some(Treatment::Rounded(GgmlDType::Q4_0)),
         };
-        let model = pruning.map(|pruning| Llama::load(&source, pruning)).transpose()?;
+        let model = treatment.map(|treatment| Llama::load(&source, treatment)).transpose()?;
         let (tokens, rate) = match &model {
             Some(model) => {
                 let mut cache = model.cache(prompt.len() + limit);

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{self as theirs, Config, LlamaConfig};
 use sparsefuse_candle::{Checkpoint, Weights};
 
-use crate::llama::{Llama, Pruning, Source};
+use crate::llama::{Llama, Source, Treatment};
 use crate::{on_every_device, random, values};
 
 on_every_device!(logits_match_candles_own, calibration_saves_the_inputs_that_matter);
@@ -53,11 +54,16 @@ fn random_tensors() -> Result<Tensors> {
     (0..).zip(shapes).map(draw).collect()
 }
 
-fn load(tensors: &Tensors, pruning: Pruning<'_>, dtype: DType, device: &Device) -> Result<Llama> {
+fn load(
+    tensors: &Tensors,
+    treatment: Treatment<'_>,
+    dtype: DType,
+    device: &Device,
+) -> Result<Llama> {
     let folder = tempfile::tempdir()?;
     candle_core::safetensors::save(tensors, folder.path().join("model.safetensors"))?;
     let (checkpoint, config) = (&Checkpoint::open(&folder).unwrap(), &config());
-    Llama::load(&Source { checkpoint, config, dtype, device }, pruning)
+    Llama::load(&Source { checkpoint, config, dtype, device }, treatment)
 }
 
 /// The largest difference, as a share of the largest expected value.
@@ -75,13 +81,14 @@ fn logits_match_candles_own(device: &Device) -> Result<()> {
         *tensor = Weights::prune(tensor)?.decompress()?;
     }
     // Ours load the first tensors, and must act as candle does on the second.
-    for (ours, pruning, theirs, dtype, tolerance) in [
-        (&whole, Pruning::None, &whole, DType::F32, 1e-5),
-        (&whole, Pruning::Magnitude, &pruned, DType::F32, 1e-5),
-        (&whole, Pruning::None, &whole, DType::F16, 1e-2),
-        (&pruned, Pruning::None, &pruned, DType::F16, 1e-2),
+    for (ours, treatment, theirs, dtype, tolerance) in [
+        (&whole, Treatment::None, &whole, DType::F32, 1e-5),
+        (&whole, Treatment::Magnitude, &pruned, DType::F32, 1e-5),
+        (&whole, Treatment::Rounded(GgmlDType::F16), &whole, DType::F32, 1e-2),
+        (&whole, Treatment::None, &whole, DType::F16, 1e-2),
+        (&pruned, Treatment::None, &pruned, DType::F16, 1e-2),
     ] {
-        let ours = load(ours, pruning, dtype, device)?;
+        let ours = load(ours, treatment, dtype, device)?;
         let variables = VarBuilder::from_tensors(theirs.clone(), DType::F32, &Device::Cpu);
         let theirs = theirs::Llama::load(variables, &config)?;
         let mut their_cache = theirs::Cache::new(true, DType::F32, &config, &Device::Cpu)?;
@@ -112,10 +119,11 @@ fn calibration_saves_the_inputs_that_matter(device: &Device) -> Result<()> {
             Tensor::from_iter((0..rows).map(|row| f32::from(row % 2 == parity)), &Device::Cpu)?;
         *tensor = tensor.broadcast_mul(&kept.reshape(&[rows, 1][..tensor.rank()])?)?;
     }
-    let perplexity = |pruning| load(&tensors, pruning, DType::F32, device)?.perplexity(&[&TOKENS]);
-    let whole = perplexity(Pruning::None)?;
-    let scaled = perplexity(Pruning::Scaled(&[&[1, 2, 3], &[4, 5]]))?;
-    let magnitude = perplexity(Pruning::Magnitude)?;
+    let perplexity =
+        |treatment| load(&tensors, treatment, DType::F32, device)?.perplexity(&[&TOKENS]);
+    let whole = perplexity(Treatment::None)?;
+    let scaled = perplexity(Treatment::Scaled(&[&[1, 2, 3], &[4, 5]]))?;
+    let magnitude = perplexity(Treatment::Magnitude)?;
     assert!((scaled / whole - 1.0).abs() < 1e-5, "{scaled}, expected {whole}");
     assert!((magnitude / whole - 1.0).abs() > 1e-3, "{magnitude} is too close to {whole}");
     Ok(())
