@@ -40,7 +40,8 @@ impl Writer {
         mut tensors: Vec<TensorSpec>,
         mut metadata: Metadata,
     ) -> Result<Self> {
-        naming(&file.path().to_owned(), || {
+        let path = file.path().to_owned();
+        naming(&path, || {
             sparse24::stamp_version(&tensors, &mut metadata);
             // Widest elements first, which aligns every tensor for readers that map the file.
             tensors.sort_by_key(|spec| Reverse(spec.stored_type.bitsize()));
