@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use sparsefuse_backend_cpu::prelude::*;
 use sparsefuse_formats::safetensors::{
-    Checkpoint, CheckpointWriter, Metadata, Reader, TensorSpec, Writer,
+    Checkpoint, CheckpointWriter, Metadata, Reader, TensorSpec, Writer, save_sparse24,
 };
 use sparsefuse_ops_sparse::reference::{decompress24, prune24};
 use tempfile::TempDir;
@@ -91,6 +91,18 @@ fn version_1_files_open_as_checkpoints() {
     let weights =
         Checkpoint::open(path).unwrap().load::<f32, _>(&Cpu::new(), "layer.weight").unwrap();
     assert_eq!(weights.memory()[..8], [0.0, -3.0, 2.0, 0.0, 0.0, 0.0, 0.3, 0.4]);
+}
+
+#[test]
+fn an_empty_layer_may_have_any_other_extent() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("empty.safetensors");
+    for shape in [[0, 1 << 62], [1 << 62, 0], [0, isize::MAX as usize]] {
+        let weights = Sparse24Matrix::<f64>::new(shape, vec![], vec![]).unwrap();
+        save_sparse24(&path, &[("w", &weights)]).unwrap();
+        let loaded = Checkpoint::open(&path).unwrap().load::<f64, _>(&Cpu::new(), "w.weight");
+        assert_eq!(*loaded.unwrap().shape(), shape);
+    }
 }
 
 #[test]

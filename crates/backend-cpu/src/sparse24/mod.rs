@@ -118,6 +118,9 @@ fn fill_panels(packed: &mut PackedWeights, fill: &(dyn Fn(usize, &mut [u8]) + Sy
 }
 
 fn import(dtype: DType, values: &[u8], metadata: &[u32], packed: &mut PackedWeights) {
+    if values.is_empty() {
+        return;
+    }
     let (layout, k) = (Chunk::new(dtype), packed.shape[1]);
     let convert = match layout.size {
         2 => exchange::import::<2>,
