@@ -28,16 +28,23 @@ type Key = (DType, Form, bool, usize);
 pub struct Sequence {
     /// A kernel that accepts no call of the first, for a type and form, is spared the others.
     tests: Vec<Test>,
+    includes: fn(DType, Form) -> bool,
     prepared: Mutex<HashMap<Key, Arc<Prepared>>>,
 }
 
 impl Sequence {
     pub fn full() -> Self {
-        Self { tests: EVERY_KERNEL.map(|(_, test)| test).into(), prepared: Mutex::default() }
+        let tests = EVERY_KERNEL.map(|(_, test)| test).into();
+        Self { tests, includes: |_, _| true, prepared: Mutex::default() }
     }
 
+    /// Prepacked weights run the dense kernels, and f16 and bf16 share their source.
     pub fn brief() -> Self {
-        Self { tests: vec![shapes::brief], prepared: Mutex::default() }
+        let includes = |dtype, form| match form {
+            Form::Dense => dtype != DType::F16,
+            _ => form.is_sparse() && dtype != DType::BF16,
+        };
+        Self { tests: vec![shapes::brief], includes, prepared: Mutex::default() }
     }
 
     pub(super) fn prepared(&self, key: Key) -> Arc<Prepared> {
@@ -47,6 +54,7 @@ impl Sequence {
     pub fn force(&self, kernel: &'static str, subjects: &Subjects, report: &mut Report) {
         let mut turns: Vec<_> =
             subjects.iter().flat_map(|typed| FORMS.map(|(_, form)| (typed, form))).collect();
+        turns.retain(|(typed, form)| (self.includes)(typed.dtype, *form));
         // Kernels that start in different places do not wait for each other's references.
         let start = kernel.bytes().map(usize::from).sum::<usize>() % turns.len();
         turns.rotate_left(start);

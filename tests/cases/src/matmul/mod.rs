@@ -26,8 +26,9 @@ use crate::runner::{Cost, Group, Typed};
 
 type Test = fn(&mut Products);
 
-const EVERY_KERNEL: [(&str, Test); 14] = [
+const EVERY_KERNEL: [(&str, Test); 15] = [
     ("small", shapes::small),
+    ("remainders", shapes::remainders),
     ("tiles", shapes::tiles),
     ("few_tokens", shapes::few_tokens),
     ("empty", shapes::empty),

@@ -48,6 +48,12 @@ pub fn brief(products: &mut Products) {
     }
 }
 
+/// Every remainder of each extent by 16, with K just short of a step of 64 among them.
+pub fn remainders(products: &mut Products) {
+    let extents: Vec<_> = (0..16).map(|turn| [1 + 9 * turn, 33 + 7 * turn, 49 + turn]).collect();
+    check_each(products, &extents);
+}
+
 /// Several tiles each way, then more tiles than a large GPU runs at once.
 pub fn tiles(products: &mut Products) {
     let several =
