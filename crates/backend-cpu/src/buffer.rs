@@ -197,6 +197,21 @@ impl Pool {
     }
 }
 
+/// A plain vector of zeros. The pages of a large one are untouched, and huge where Linux allows.
+pub(crate) fn huge_zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
+    let values = bytemuck::try_zeroed_vec::<T>(len).map_err(|()| Error::out_of_memory::<T>(len))?;
+    #[cfg(target_os = "linux")]
+    if size_of_val(&*values) >= 2 * HUGE_PAGE_BYTES {
+        let bytes = bytemuck::cast_slice::<T, u8>(&values);
+        let pages = &bytes[bytes.as_ptr().align_offset(HUGE_PAGE_BYTES)..];
+        // SAFETY: the range lies within the vector, and this advice changes no contents.
+        unsafe {
+            libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), libc::MADV_HUGEPAGE)
+        };
+    }
+    Ok(values)
+}
+
 /// Fails if the system would not grant `bytes` at once. A system that overcommits grants buffers one
 /// by one that do not fit together, and kills the process that fills them.
 pub(crate) fn check_fits_in_memory(bytes: usize) -> Result<()> {

@@ -2,11 +2,15 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rayon::prelude::*;
 use sparsefuse_core::{Device, Error, Plain, Result};
 
-use crate::buffer::{CpuBuffer, Pool};
+use crate::buffer::{CpuBuffer, Pool, huge_zeroed_vec};
 
 const DEFAULT_POOL_BYTES: usize = 1 << 30;
+
+/// Copies of more than this are shared among the threads, which also share the page faults.
+const PIECE_BYTES: usize = 2 << 20;
 
 /// The host's processors. Calls run on the rayon pool that they are made from.
 ///
@@ -59,12 +63,24 @@ impl Device for Cpu {
     fn write<T: Plain>(&self, memory: &mut [T], start: usize, values: &[T]) -> Result<()> {
         let (range, capacity) = (start..start.saturating_add(values.len()), memory.len());
         let target = memory.get_mut(range.clone()).ok_or_else(|| outside(range, capacity))?;
-        target.copy_from_slice(values);
+        let piece = PIECE_BYTES / size_of::<T>();
+        if values.len() <= piece {
+            target.copy_from_slice(values);
+        } else {
+            let pieces = target.par_chunks_mut(piece).zip(values.par_chunks(piece));
+            pieces.for_each(|(to, from)| to.copy_from_slice(from));
+        }
         Ok(())
     }
 
     fn read<'a, T: Plain>(&self, memory: &'a [T], range: Range<usize>) -> Result<Cow<'a, [T]>> {
         memory.get(range.clone()).map(Cow::Borrowed).ok_or_else(|| outside(range, memory.len()))
+    }
+
+    fn download<T: Plain>(&self, memory: &[T], len: usize) -> Result<Vec<T>> {
+        let values = self.read(memory, 0..len)?;
+        let mut copy = huge_zeroed_vec(len)?;
+        self.write(&mut copy, 0, &values).map(|()| copy)
     }
 
     fn synchronize(&self) -> Result<()> {
