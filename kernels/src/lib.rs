@@ -25,6 +25,7 @@ macro_rules! modules {
 
 modules! {
     SPGEMM = "spgemm",
+    CHECK_PATTERN = "check_pattern",
     GEMM_AMPERE = "gemm_ampere",
     GEMM_BF16_SM90 = "gemm_bf16_sm90",
     GEMM_F16_SM90 = "gemm_f16_sm90",

@@ -179,6 +179,27 @@ impl<T: Element, D: Device> Csr<T, D> {
     }
 }
 
+/// The number of entries in a caller's arrays, or what is wrong with them.
+fn check_on_host<D: Device>(
+    device: &D,
+    shape: [usize; 2],
+    offsets: &D::Memory<u64>,
+    columns: &D::Memory<u32>,
+) -> Result<usize> {
+    let host_offsets = device.read(offsets, 0..D::capacity(offsets).min(shape[0] + 1))?;
+    let claimed = host_offsets.last().map_or(0, |&end| end);
+    let nnz = claimed.min(D::capacity(columns) as u64) as usize;
+    if let Some(row) = check_pattern(shape, &host_offsets, &device.read(columns, 0..nnz)?)? {
+        let expected = "rising columns in borrowed arrays; CsrMatrix::new sorts and sums";
+        return Err(Error::invalid(
+            "columns",
+            format_args!("row {row} unsorted or with repeats"),
+            expected,
+        ));
+    }
+    Ok(nnz)
+}
+
 fn wrong_values(found: usize, nnz: usize) -> Error {
     let expected = format_args!("{nnz}, one for each entry");
     Error::invalid("values", format_args!("{found} elements"), expected)
@@ -204,19 +225,15 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
         offsets: &'a D::Memory<u64>,
         columns: &'a D::Memory<u32>,
         values: &'a D::Memory<T>,
-    ) -> Result<Self> {
+    ) -> Result<Self>
+    where
+        D: SpgemmOps,
+    {
         check_shape(shape)?;
-        let host_offsets = device.read(offsets, 0..D::capacity(offsets).min(shape[0] + 1))?;
-        let claimed = host_offsets.last().map_or(0, |&end| end);
-        let nnz = claimed.min(D::capacity(columns) as u64) as usize;
-        if let Some(row) = check_pattern(shape, &host_offsets, &device.read(columns, 0..nnz)?)? {
-            let expected = "rising columns in borrowed arrays; CsrMatrix::new sorts and sums";
-            return Err(Error::invalid(
-                "columns",
-                format_args!("row {row} unsorted or with repeats"),
-                expected,
-            ));
-        }
+        let nnz = match device.valid_entries(shape, offsets, columns)? {
+            Some(nnz) => nnz,
+            None => check_on_host(device, shape, offsets, columns)?,
+        };
         let stored = CsrPattern { shape, nnz, offsets, columns };
         let pattern =
             PatternView { stored, transposed: false, identity: Identity::new(), owner: None };

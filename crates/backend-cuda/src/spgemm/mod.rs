@@ -1,5 +1,6 @@
 //! CSR × CSR on the kernels of `kernels/cuda/spgemm.cu`.
 
+mod check;
 mod choice;
 mod mailbox;
 mod pipeline;
@@ -91,6 +92,15 @@ impl SpgemmOps for Cuda {
 
     fn transpose_pattern(&self, pattern: CsrPattern<'_, Self>) -> Result<Transposed<Self>> {
         transpose::pattern(self, pattern)
+    }
+
+    fn valid_entries(
+        &self,
+        shape: [usize; 2],
+        offsets: &CudaSlice<u64>,
+        columns: &CudaSlice<u32>,
+    ) -> Result<Option<usize>> {
+        check::valid_entries(self, shape, offsets, columns)
     }
 
     fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {

@@ -35,6 +35,19 @@ pub trait SpgemmOps: Device {
     /// The pattern of the transpose, with each row's columns sorted. May wait for the device.
     fn transpose_pattern(&self, pattern: CsrPattern<'_, Self>) -> Result<Transposed<Self>>;
 
+    /// The number of entries, if the device finds that these arrays hold a valid pattern with sorted
+    /// rows. With `None`, the builder reads them back and checks them itself, to name any fault.
+    ///
+    /// Nothing about the arguments has been checked.
+    fn valid_entries(
+        &self,
+        _shape: [usize; 2],
+        _offsets: &Self::Memory<u64>,
+        _columns: &Self::Memory<u32>,
+    ) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
     /// Queues the copy of values into another order. Neither allocates nor waits.
     fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()>;
 }

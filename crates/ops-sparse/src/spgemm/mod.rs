@@ -33,7 +33,7 @@ pub trait SpgemmExt: SpgemmOps {
 
     /// Borrows the caller's device arrays as a CSR operand. Each row's columns must strictly rise.
     ///
-    /// This checks the offsets and columns on the host, so on a GPU it waits and reads them back.
+    /// This checks the offsets and columns, so on a GPU it waits. wgpu also reads them back.
     ///
     /// ```
     /// # use sparsefuse_backend_cpu::prelude::*;

@@ -65,6 +65,18 @@ impl SpgemmOps for AnyDevice {
         })
     }
 
+    fn valid_entries(
+        &self,
+        shape: [usize; 2],
+        offsets: &AnyBuffer<u64>,
+        columns: &AnyBuffer<u32>,
+    ) -> Result<Option<usize>> {
+        with_device!(self, device => {
+            let (offsets, columns) = (offsets.open(device, "offsets")?, columns.open(device, "columns")?);
+            device.valid_entries(shape, offsets, columns)
+        })
+    }
+
     fn gather<T: Element>(&self, call: Gather<'_, T, Self>) -> Result<()> {
         let Gather { from, sources, to, len } = call;
         with_device!(self, device => device.gather::<T>(Gather {

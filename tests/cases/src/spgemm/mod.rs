@@ -73,6 +73,7 @@ const LARGE: [(&str, Test, Cost, &[DType]); 4] = [
 pub fn register(group: &mut Group, subjects: &Subjects) {
     #[cfg(feature = "data")]
     data::register(group, subjects);
+    group.add_property("damaged_csr", &subjects[1], random::damaged);
     for typed in subjects {
         group.add_property("spgemm", typed, random::property);
         let mut add = |name: String, cost, test: Test| {

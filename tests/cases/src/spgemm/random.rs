@@ -1,5 +1,6 @@
 //! A sparse product of any patterns, filters and options, run, counted or planned.
 
+use sparsefuse_core::Error;
 use sparsefuse_ops_sparse::reference::Filters;
 
 use super::calls::{Call, filtered};
@@ -41,6 +42,26 @@ fn operands(largest: usize) -> [Sparse; 2] {
             return [a, b];
         }
     }
+}
+
+/// Borrowed arrays with one index changed are refused exactly if the host's check would refuse or
+/// reorder them.
+pub fn damaged(typed: &Typed<dyn Subject>, report: &mut Report, largest: usize) {
+    let mut a = pattern([extent(largest), extent(largest)], 16 * largest);
+    let nudge = |value: u64| value.wrapping_add_signed(pick(&[-2, -1, 1, 2, 1 << 31, 1 << 40]));
+    match fastrand::choice(&mut a.columns).filter(|_| !one_in(3)) {
+        Some(column) => *column = nudge(u64::from(*column)) as u32,
+        None => {
+            // A lower last offset would only leave entries unused.
+            let offset = &mut a.offsets[fastrand::usize(..a.shape[0])];
+            *offset = nudge(*offset);
+        }
+    }
+    let valid = a.typed::<f32>().is_ok_and(|matrix| matrix.columns() == a.columns);
+    let options = Options { borrowed: true, ..Options::default() };
+    let count = typed.subject.count(&a, &Sparse::random([a.shape[1], 1], 0), options);
+    let right = if valid { count == Ok(0) } else { matches!(count, Err(Error::Invalid { .. })) };
+    report.expect(right, format_args!("{count:?} suits arrays whose validity is {valid}"));
 }
 
 pub fn property(typed: &Typed<dyn Subject>, report: &mut Report, largest: usize) {
