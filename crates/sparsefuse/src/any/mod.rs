@@ -147,6 +147,10 @@ impl Device for AnyDevice {
         with_device!(self, device => device.read(memory.open(device, "memory")?, range))
     }
 
+    fn download<T: Plain>(&self, memory: &AnyBuffer<T>, len: usize) -> Result<Vec<T>> {
+        with_device!(self, device => device.download(memory.open(device, "memory")?, len))
+    }
+
     fn copy<T: Plain>(
         &self,
         from: &AnyBuffer<T>,
