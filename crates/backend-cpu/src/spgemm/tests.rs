@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sparsefuse_core::ops::TopK;
+use sparsefuse_core::ops::{Gather, TopK};
 use sparsefuse_core::{Algorithm, DType, Error, f16};
 use sparsefuse_ops_sparse::prelude::*;
 use sparsefuse_ops_sparse::schedule::rank_key;
@@ -254,7 +254,9 @@ fn transposes_on_any_number_of_threads() {
             let got =
                 pool.install(|| transpose::transpose(&device.pool, structure(&host))).unwrap();
             let mut values = vec![0.0; host.nnz()];
-            device.gather(host.values(), &got.sources, &mut values, host.nnz()).unwrap();
+            let (from, len) = (host.values(), host.nnz());
+            let call = Gather::<f64, Cpu> { from, sources: &got.sources, to: &mut values, len };
+            device.gather(call).unwrap();
             assert!(
                 (&*got.offsets, &*got.columns, &*values)
                     == (want.offsets(), want.columns(), want.values())
