@@ -23,7 +23,7 @@ REST_S = 0.005
 
 def ours(process: Ours, case: Mapping[str, Any]) -> Contender:
     """A case in a time-cases process, which holds its operands between rounds."""
-    reply = process.ask(**case, rounds=True)
+    reply = process.ask(**case, takes_turns=True)
     try:
         while "round" in reply:
             reply = process.exchange(json.dumps((yield reply["round"])) + "\n")

@@ -29,7 +29,7 @@ pub struct Request {
     patience_s: f64,
     /// Whether to report each round, and wait for a line that says whether to go on.
     #[serde(default)]
-    rounds: bool,
+    takes_turns: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -144,7 +144,7 @@ impl Request {
     /// Runs the case. Times are median microseconds, under the key `us`.
     pub fn answer(self, device: &AnyDevice, pools: &mut Pools) -> Result<Value> {
         let patience = Duration::try_from_secs_f64(self.patience_s)?;
-        let after_round = self.rounds.then_some(after_round as fn(f64) -> bool);
+        let after_round = self.takes_turns.then_some(after_round as fn(f64) -> bool);
         let method = Method {
             rotation_bytes: self.rotation_bytes,
             samples: self.samples,
