@@ -2,6 +2,7 @@
 
 mod cudarc_features;
 mod kernels;
+mod packages;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -11,7 +12,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const USAGE: &str = "usage: cargo xtask COMMAND
   kernels [MODULE...]  compile the stale modules of kernels/cuda into kernels/images
   kernels --check      fail if an image is stale, missing or without a source; needs no nvcc
-  cudarc-features      check that the CUDA backend builds beside other users of cudarc";
+  cudarc-features      check that the CUDA backend builds beside other users of cudarc
+  packages             package the public crates, then build and install them as a new user would
+  packages --quick     only their sizes, and a CPU-only program";
 
 fn main() -> ExitCode {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
@@ -20,6 +23,8 @@ fn main() -> ExitCode {
         ["kernels", "--check"] => kernels::check(&root.join("kernels")),
         ["kernels", ref names @ ..] => kernels::build(&root.join("kernels"), names),
         ["cudarc-features"] => cudarc_features::check(&root),
+        ["packages"] => packages::check(&root, false),
+        ["packages", "--quick"] => packages::check(&root, true),
         _ => Err(USAGE.into()),
     };
     if let Err(error) = outcome {
