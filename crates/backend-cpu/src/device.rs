@@ -23,11 +23,24 @@ pub struct Cpu {
 
 impl Cpu {
     /// The device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// assert_eq!(Cpu::new().zeros::<f32>([2])?.to_vec()?, [0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new() -> Self {
         Self::with_pool_limit(DEFAULT_POOL_BYTES)
     }
 
     /// A device that keeps at most `bytes` of freed buffers. With 0 it frees them at once.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// let dev = Cpu::with_pool_limit(0);
+    /// drop(dev.zeros::<f32>([1 << 20])?); // goes straight back to the system
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn with_pool_limit(bytes: usize) -> Self {
         Self { pool: Arc::new(Pool::new(bytes)) }
     }

@@ -15,6 +15,7 @@ mod spgemm;
 
 pub use buffer::CpuBuffer;
 pub use device::Cpu;
+pub use sparsefuse_core::half;
 pub use spgemm::CpuSpgemmPlan;
 
 /// Everything that a program on the CPU needs.

@@ -48,6 +48,15 @@ impl Cuda {
     /// cudarc's event tracking is off on this handle to the primary context: it would double the
     /// cost of a call. To use tensors in your own work on other streams, order the streams yourself
     /// or start from [`Cuda::from_stream`].
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// match Cuda::new(0) {
+    ///     Err(Error::NoDevice(why)) => println!("no GPU: {why}"),
+    ///     dev => println!("{}", dev?.name()),
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new(ordinal: usize) -> Result<Self> {
         let count = Self::count()?;
         if ordinal >= count {
@@ -60,6 +69,14 @@ impl Cuda {
     }
 
     /// How many GPUs the driver sees.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// for ordinal in 0..Cuda::count().unwrap_or(0) {
+    ///     println!("{}", Cuda::new(ordinal)?.name());
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn count() -> Result<usize> {
         driver::probe()?;
         let count = CudaContext::device_count();
@@ -67,6 +84,19 @@ impl Cuda {
     }
 
     /// Adopts the caller's stream and its context. The default and per-thread streams will do.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # let context = dev.context();
+    /// let stream = context.default_stream();
+    /// let dev = Cuda::from_stream(stream.clone())?;
+    /// assert_eq!(dev.stream().cu_stream(), stream.cu_stream());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
         driver::probe()?;
         let context = stream.context();
@@ -99,22 +129,65 @@ impl Cuda {
     }
 
     /// The stream that calls are queued on.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let x = dev.upload(&[1.0f32, 2.0], [2])?;
+    /// assert_eq!(dev.stream().clone_dtoh(&x.memory().slice(..2)).ok(), Some(vec![1.0, 2.0]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.0.stream
     }
 
     /// The stream's context.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// assert_eq!(dev.context().ordinal(), 0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn context(&self) -> &Arc<CudaContext> {
         self.0.stream.context()
     }
 
     /// Waits for the stream, then hands the freed memory that is kept for reuse back to the system.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// drop(dev.zeros::<f32>([1 << 20])?);
+    /// dev.trim_memory()?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn trim_memory(&self) -> Result<()> {
         self.synchronize()?;
         self.0.pool.trim()
     }
 
     /// Waits for the stream, then gives the bytes that this device's buffers and scratch take.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let _x = dev.zeros::<f32>([1 << 20])?;
+    /// assert!(dev.memory_in_use()? >= 4 << 20);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory_in_use(&self) -> Result<usize> {
         self.synchronize()?;
         self.0.pool.in_use()

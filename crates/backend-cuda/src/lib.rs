@@ -32,6 +32,7 @@ pub use device::Cuda;
 pub use gemm::CudaPrepacked;
 pub use raw::RawSlice;
 pub use sparse24::CudaPacked24;
+pub use sparsefuse_core::half;
 
 /// Everything that a program on this backend needs.
 pub mod prelude {

@@ -36,6 +36,17 @@ struct Loan {
 
 impl WgpuBuffer {
     /// Takes the buffer out of the pool's care.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let buffer: wgpu::Buffer = dev.zeros::<f32>([8])?.into_buffer().into_inner();
+    /// assert!(buffer.size() >= 32);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn into_inner(mut self) -> wgpu::Buffer {
         self.settle(false);
         self.buffer.clone()

@@ -34,11 +34,31 @@ impl Wgpu {
     /// Opens the fastest adapter, which may be a software one: see [`is_hardware`](Self::is_hardware).
     ///
     /// wgpu's environment variables, such as `WGPU_BACKEND` and `WGPU_POWER_PREF`, apply.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// match Wgpu::new() {
+    ///     Err(Error::NoDevice(why)) => println!("no adapter: {why}"),
+    ///     dev => println!("{}", dev?.name()),
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new() -> Result<Self> {
         Self::with_options(&WgpuOptions::default())
     }
 
     /// As [`new`](Self::new), with fewer features or lower limits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let as_on_the_web = WgpuOptions { limits: Some(wgpu::Limits::default()), ..Default::default() };
+    /// assert_eq!(Wgpu::with_options(&as_on_the_web)?.zeros::<f32>([1])?.to_vec()?, [0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn with_options(options: &WgpuOptions) -> Result<Self> {
         let no_device = |error: &dyn fmt::Display| Error::NoDevice(format!("wgpu: {error}"));
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
@@ -72,6 +92,18 @@ impl Wgpu {
     /// Each call is submitted before it returns, so it is in order with the caller's own work on the
     /// queue, until [`batch_calls`](Self::batch_calls) says otherwise. For the fastest kernels,
     /// request [`features`](Self::features) and the adapter's limits.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # let (device, queue) = (dev.device().clone(), dev.queue().clone());
+    /// let dev = Wgpu::from_device(device, queue)?;
+    /// assert_eq!(dev.zeros::<f32>([1])?.to_vec()?, [0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn from_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
         let core = device.as_core().ok_or_else(|| {
             Error::Unsupported("a wgpu device that is not on a native backend".into())
@@ -89,42 +121,133 @@ impl Wgpu {
 
     /// The features of `adapter` that the kernels can use. Cooperative matrices, if among them, also
     /// need `wgpu::ExperimentalFeatures`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
+    /// for adapter in pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all())) {
+    ///     assert!(adapter.features().contains(Wgpu::features(&adapter)));
+    /// }
+    /// ```
     pub fn features(adapter: &wgpu::Adapter) -> wgpu::Features {
         adapter.features() & USEFUL_FEATURES
     }
 
     /// Whether the adapter is a GPU, rather than a driver that runs on the CPU.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// if !dev.is_hardware() {
+    ///     println!("{} is slower than the CPU backend", dev.name());
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn is_hardware(&self) -> bool {
         self.0.can.hardware
     }
 
     /// The device.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// assert!(dev.device().limits().max_compute_invocations_per_workgroup >= 256);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn device(&self) -> &wgpu::Device {
         &self.0.device
     }
 
     /// The queue. While calls are batched, [`flush`](Self::flush) before submitting to it.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let x = dev.zeros::<f32>([1])?;
+    /// dev.flush()?;
+    /// dev.queue().write_buffer(x.memory(), 0, &2.0f32.to_ne_bytes());
+    /// assert_eq!(x.to_vec()?, [2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn queue(&self) -> &wgpu::Queue {
         &self.0.queue
     }
 
     /// Sets whether calls gather into one submit, as they do on a device from [`new`](Self::new).
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// dev.batch_calls(false)?;
+    /// let x = dev.upload(&[3.0f32], [1, 1])?;
+    /// let y = dev.matmul(&x, &x).run()?; // already submitted
+    /// assert_eq!(y.to_vec()?, [9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn batch_calls(&self, batch: bool) -> Result<()> {
         lock(&self.0.commands).batches_calls = batch;
         self.flush()
     }
 
     /// Submits the calls gathered so far, and does not wait for them.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let x = dev.upload(&[3.0f32], [1, 1])?;
+    /// let y = dev.matmul(&x, &x).run()?;
+    /// dev.flush()?; // the GPU now works while the host goes on
+    /// assert_eq!(y.to_vec()?, [9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn flush(&self) -> Result<()> {
         self.0.flush()
     }
 
     /// Frees the memory of dropped tensors, which is otherwise kept for reuse.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// drop(dev.zeros::<f32>([1 << 20])?);
+    /// dev.trim_memory();
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn trim_memory(&self) {
         self.0.pool.clear();
     }
 
     /// [`Device::read`] as a future, for any executor. The copy is queued at once.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_wgpu::{prelude::*, wgpu};
+    /// # let dev = match Wgpu::new() {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// let x = dev.upload(&[1.0f32, 2.0, 3.0], [3])?;
+    /// assert_eq!(pollster::block_on(dev.read_async::<f32>(x.memory(), 1..3))?, [2.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn read_async<T: Plain>(
         &self,
         memory: &wgpu::Buffer,

@@ -26,6 +26,7 @@ mod transfer;
 pub use buffer::WgpuBuffer;
 pub use device::{Wgpu, WgpuOptions};
 pub use gemm::PackedRows;
+pub use sparsefuse_core::half;
 pub use spgemm::SpgemmPlan;
 pub use wgpu;
 

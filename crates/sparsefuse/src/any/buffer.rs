@@ -41,12 +41,27 @@ pub struct AnyBuffer<T> {
 
 impl<T: Plain> AnyBuffer<T> {
     /// Takes over a buffer of `device`, with no copy.
+    ///
+    /// ```
+    /// # use sparsefuse::{AnyBuffer, prelude::*};
+    /// let cpu = Cpu::new();
+    /// let buffer = AnyBuffer::new(&cpu, cpu.buffer_from(&[1.0f32, 2.0])?);
+    /// assert_eq!(Tensor::from_buffer(&AnyDevice::Cpu(cpu), buffer, [2])?.to_vec()?, [1.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new<D: Device>(_device: &D, buffer: D::Buffer<T>) -> Self {
         let capacity = D::capacity::<T>(buffer.borrow());
         Self { buffer: Boxed(Box::new(buffer)), capacity, values: PhantomData }
     }
 
     /// The memory inside, if it belongs to the backend `D`.
+    ///
+    /// ```
+    /// # use sparsefuse::{AnyBuffer, prelude::*};
+    /// let x = AnyDevice::open(DeviceKind::Cpu)?.upload(&[1.0f32, 2.0], [2])?;
+    /// assert!(x.memory().memory::<Cpu>().is_some_and(|slice| slice.starts_with(&[1.0, 2.0])));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory<D: Device>(&self) -> Option<&D::Memory<T>> {
         self.buffer.0.downcast_ref::<D::Buffer<T>>().map(Borrow::borrow)
     }

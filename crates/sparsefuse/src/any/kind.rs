@@ -22,6 +22,11 @@ impl DeviceKind {
     pub const ALL: [Self; 4] = [Self::Auto, Self::Cpu, Self::Cuda, Self::Wgpu];
 
     /// The name that [`FromStr`] reads.
+    ///
+    /// ```
+    /// # use sparsefuse::prelude::*;
+    /// assert_eq!(DeviceKind::Cuda.name().parse(), Ok(DeviceKind::Cuda));
+    /// ```
     pub const fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",

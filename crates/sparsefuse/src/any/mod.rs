@@ -60,6 +60,12 @@ pub enum AnyDevice {
 
 impl AnyDevice {
     /// The first CUDA GPU, or else a hardware wgpu adapter, or else the CPU.
+    ///
+    /// ```
+    /// # use sparsefuse::prelude::*;
+    /// assert_eq!(AnyDevice::auto()?.zeros::<f32>([1])?.to_vec()?, [0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn auto() -> Result<Self> {
         Self::open(DeviceKind::Auto)
     }
@@ -67,6 +73,15 @@ impl AnyDevice {
     /// The default device of one kind. [`Error::NoDevice`] says why there is none.
     ///
     /// `Auto` passes over kinds that are missing, but not over a device that fails to open.
+    ///
+    /// ```
+    /// # use sparsefuse::prelude::*;
+    /// match AnyDevice::open(DeviceKind::Cuda) {
+    ///     Err(Error::NoDevice(why)) => println!("no GPU: {why}"),
+    ///     dev => println!("{}", dev?.name()),
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn open(kind: DeviceKind) -> Result<Self> {
         match kind {
             DeviceKind::Auto => [DeviceKind::Cuda, DeviceKind::Wgpu]
@@ -89,6 +104,11 @@ impl AnyDevice {
     }
 
     /// Which backend this is: never `Auto`.
+    ///
+    /// ```
+    /// # use sparsefuse::prelude::*;
+    /// assert_eq!(AnyDevice::Cpu(Cpu::new()).kind(), DeviceKind::Cpu);
+    /// ```
     pub fn kind(&self) -> DeviceKind {
         match *self {
             #[cfg(feature = "cpu")]
