@@ -17,6 +17,9 @@ pub use self::saved::Saved;
 use crate::epilogue::check_shape;
 use crate::terms::weights_shape;
 
+/// One product, or two in the gated form.
+type Summands<'a, T, D> = (Factors<'a, T, D>, Option<Factors<'a, T, D>>);
+
 /// A product's backward pass, from [`Saved::backward`]. Each gradient is computed only if it is run.
 ///
 /// A gradient has its operand's shape: it is summed over the batches that the operand was
@@ -177,11 +180,7 @@ impl<'a, T: Element, D: GemmOps> Backward<'a, T, D> {
         self.gate.ok_or_else(|| Error::invalid("saved", "a product with no gate", "a gated one"))
     }
 
-    fn gradient<'g>(
-        &self,
-        shape: Shape,
-        factors: Result<(Factors<'g, T, D>, Option<Factors<'g, T, D>>)>,
-    ) -> Gradient<'g, T, D>
+    fn gradient<'g>(&self, shape: Shape, factors: Result<Summands<'g, T, D>>) -> Gradient<'g, T, D>
     where
         'a: 'g,
     {
