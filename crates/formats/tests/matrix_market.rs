@@ -1,6 +1,7 @@
 //! Matrix Market: the forms that are read, the faults that are refused, and round trips.
 
 use std::fmt::Write;
+use std::io::Read;
 use std::path::PathBuf;
 
 use sparsefuse_core::{Element, bf16, f16};
@@ -59,6 +60,55 @@ fn every_spelling_gives_the_same_matrix() {
     }
 }
 
+/// What editors, shells and compressors make of a file.
+fn assert_resaved_forms_read_alike(text: &str) {
+    let text = text.replace("\r\n", "\n");
+    let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
+    let all = |mut stream: Box<dyn Read + '_>| {
+        let mut bytes = Vec::new();
+        stream.read_to_end(&mut bytes).unwrap();
+        bytes
+    };
+    let forms: [Vec<u8>; 10] = [
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        all(Box::new(flate2::read::GzEncoder::new(windows.as_bytes(), Default::default()))),
+        all(Box::new(bzip2::read::BzEncoder::new(text.as_bytes(), Default::default()))),
+        windows.clone().into(),
+        text.replace('\n', "\r").into(),
+        text.replace('\n', "\t\t\n\n  ").into(),
+        text.replace(' ', "\t").into(),
+        text.to_uppercase().into(),
+        text.trim_end().into(),
+    ];
+    let expected = written(&parse(&text).unwrap(), Compression::None);
+    for (index, form) in forms.iter().enumerate() {
+        let found = parse(form).map(|matrix| written(&matrix, Compression::None));
+        assert!(found.as_ref().is_ok_and(|found| *found == expected), "form {index}: {found:?}");
+    }
+}
+
+#[test]
+fn indices_of_every_length_read_alike_in_resaved_files() {
+    let columns = (0..10).flat_map(|power| [10u32.pow(power), 4 * 10u32.pow(power) - 1]);
+    let body: String = columns.clone().map(|column| format!("2 {column} {column}\n")).collect();
+    let text = file("coordinate real general", &format!("% é\n2 4000000000 20\n{body}"));
+    let matrix = parse(&text).unwrap();
+    assert!(matrix.columns().iter().map(|column| column + 1).eq(columns.clone()));
+    assert!(matrix.values().iter().copied().eq(columns.map(f64::from)));
+    assert_resaved_forms_read_alike(&text);
+}
+
+#[test]
+fn archives_are_named() {
+    let tar = [&[0; 257][..], b"ustar"].concat();
+    for (bytes, name) in [(&tar[..], "a tar archive"), (b"PK\x03\x04", "zip"), (b"\xFD7zXZ", "xz")]
+    {
+        assert!(parse(bytes).unwrap_err().to_string().contains(name));
+    }
+}
+
 #[test]
 fn symmetries_and_patterns_are_expanded() {
     let symmetric = from_rows(&[[1.0, 2.0, 0.0], [2.0, 0.0, 4.0], [0.0, 4.0, 5.0]]);
@@ -99,6 +149,9 @@ fn faults_are_refused_with_their_line_and_cause() {
     ] {
         let message = parse(file(kind, body)).unwrap_err().to_string();
         assert!(message.contains(expected), "{body:?} gave {message}");
+        // A line that is far enough from the end is first tried in one piece.
+        let padded = parse(file(kind, body) + "\n        ").unwrap_err().to_string();
+        assert_eq!(padded.split_once(':').unwrap().1, message.split_once(':').unwrap().1);
     }
     let endless_line = matrix_market::read_from::<f64>(std::io::repeat(0)).unwrap_err();
     assert!(endless_line.to_string().contains("a line of over"));
@@ -193,6 +246,10 @@ fn public_files_read_as_in_scipy_or_are_refused() {
                 assert!(name.ends_with("windows_newlines.mtx"), "{name}")
             }
             Ok(matrix) => {
+                let bytes = std::fs::read(folder.join(name)).unwrap();
+                if name.ends_with(".mtx") {
+                    assert_resaved_forms_read_alike(&String::from_utf8_lossy(&bytes));
+                }
                 assert_eq!(
                     matrix.shape().map(|extent| extent.to_string()),
                     [rows, columns],
@@ -203,9 +260,8 @@ fn public_files_read_as_in_scipy_or_are_refused() {
                 assert!(ours == sum || (ours - sum).abs() < 1e-9, "{name}: {ours}");
             }
             Err(error) => {
-                let is_unusual = field == "complex" || name.ends_with(".bz2");
                 let may_fail =
-                    is_unusual || name.starts_with("invalid/") || !scipy_error.is_empty();
+                    field == "complex" || name.starts_with("invalid/") || !scipy_error.is_empty();
                 assert!(may_fail, "{error}");
             }
         }

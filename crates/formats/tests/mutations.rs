@@ -2,13 +2,16 @@
 //!
 //! `SPARSEFUSE_MUTATIONS` raises the number of cases for a long run.
 
+mod arrays;
+
 use std::fs;
+use std::io::Cursor;
 use std::path::Path;
 
 use serde_json::json;
 use sparsefuse_backend_cpu::prelude::*;
 use sparsefuse_formats::safetensors::{Checkpoint, Entry, Reader};
-use sparsefuse_formats::{Result, matrix_market};
+use sparsefuse_formats::{Result, matrix_market, npz};
 
 const INSERTIONS: [&str; 20] = [
     "0",
@@ -90,6 +93,47 @@ fn load_all(path: &Path, header: &[u8], data: &[u8]) -> Result<()> {
         assert!(expanded.memory().iter().zip(dense.memory()).all(is_same), "{spec}");
     }
     exact.map(drop)
+}
+
+#[test]
+fn compressed_and_utf16_matrix_market() {
+    let text =
+        "%%MatrixMarket matrix coordinate real general\n99 99 2\n12 34 5.6\n78 9 10\n% end\n";
+    let utf16: Vec<_> =
+        format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let (mut gzip, mut bzip2) = (Vec::new(), Vec::new());
+    std::io::copy(&mut flate2::read::GzEncoder::new(&utf16[..], Default::default()), &mut gzip)
+        .unwrap();
+    let fast = bzip2::Compression::fast();
+    std::io::copy(&mut bzip2::read::BzEncoder::new(text.as_bytes(), fast), &mut bzip2).unwrap();
+    fuzz(&[text.as_bytes(), &utf16, &gzip, &bzip2], |bytes| {
+        matrix_market::read_from::<f64>(bytes).map(drop)
+    });
+}
+
+#[test]
+fn npz_archives() {
+    let stored = arrays::archive(&arrays::samples()[0]);
+    fuzz(&[&stored, include_bytes!("fixtures/scipy-csc.npz")], |bytes| {
+        npz::read_from::<f32>(Cursor::new(bytes)).map(drop)
+    });
+}
+
+/// An archive's checksums would stop nearly all damage, so this puts it in before they are made.
+#[test]
+fn npz_arrays() {
+    const BETWEEN: u8 = 0xA5;
+    let samples = arrays::samples();
+    let joined = |(index, sample): (u8, &arrays::Arrays)| {
+        let members = sample.iter().flat_map(|(_, array)| [&[BETWEEN], &array[..]].concat());
+        [index].into_iter().chain(members).collect()
+    };
+    let seeds: Vec<Vec<u8>> = (0..).zip(&samples).map(joined).collect();
+    fuzz(&seeds.iter().map(Vec::as_slice).collect::<Vec<_>>(), |bytes| {
+        let names = samples[usize::from(bytes[0]) % samples.len()].iter().map(|(name, _)| *name);
+        let members = bytes.split(|&byte| byte == BETWEEN).skip(1).map(Vec::from);
+        npz::read_from::<f64>(Cursor::new(arrays::archive(&names.zip(members).collect()))).map(drop)
+    });
 }
 
 #[test]

@@ -57,6 +57,38 @@ fn a_failed_write_keeps_the_earlier_file() {
 }
 
 #[test]
+fn a_full_disk_is_one_error_and_keeps_the_earlier_npz() {
+    let folder = with_earlier_output();
+    fs::write(folder.path("c.npz"), "earlier").unwrap();
+    for options in ["--top-k 200", "--compress", "--memory 1MB"] {
+        let args = format!("spgemm column.mtx --transpose-b -o c.npz {options}");
+        folder.assert_fails(limited(&folder, "-f 1", &args), "c.npz: File too large");
+        assert_eq!(folder.text("c.npz"), "earlier");
+    }
+    folder.assert_refuses("spgemm c.npz -o c.npz", "an input");
+    folder.assert_refuses("spgemm column.mtx --transpose-b -o /dev/full", "No space left");
+}
+
+#[test]
+fn headers_that_lie_are_refused_within_a_gigabyte() {
+    if crate::device_name() != "cpu" {
+        return eprintln!("skipped: a GPU's driver maps more than the limit");
+    }
+    let folder = Folder::new();
+    for (size, cause) in [
+        ("9 9 1000000000000000000", "more than the file can hold"),
+        ("4294967295 4294967295 1", "found 4294967295 rows"),
+        ("18446744073709551616 1 1", "expected a number of rows"),
+        ("134217728 134217728 1", "out of memory"),
+    ] {
+        folder.matrix("a.mtx", &format!("{size}\n1 1 1\n"));
+        let mut command = limited(&folder, "-v 1000000", "spgemm a.mtx -o c.mtx");
+        command.env("RAYON_NUM_THREADS", "2");
+        folder.assert_fails(command, cause);
+    }
+}
+
+#[test]
 fn a_product_larger_than_memory_is_refused_whole_and_written_in_blocks() {
     if crate::device_name() != "cpu" {
         return eprintln!("skipped: a limit on the host's memory does not bind a GPU");

@@ -1,4 +1,4 @@
-use sparsefuse::formats::matrix_market;
+use sparsefuse::formats::{matrix_market, npz};
 
 use crate::Folder;
 
@@ -50,7 +50,22 @@ fn a_product_in_blocks_is_the_same_file() {
         folder.run(&format!("{product} --memory 1MB -o blocks.mtx.gz"));
         let read = |name| matrix_market::read::<f64>(folder.path(name)).unwrap();
         assert!(read("blocks.mtx.gz") == read("whole.mtx"), "{filters}");
+        for options in ["--memory 1MB", "--memory 1MB --compress", "--compress"] {
+            folder.run(&format!("{product} {options} -o c.npz"));
+            assert!(npz::read(folder.path("c.npz")).unwrap() == read("whole.mtx"), "{options}");
+        }
     }
+}
+
+#[test]
+fn npz_serves_as_operand_and_mask() {
+    let folder = with_operands();
+    folder.run("spgemm b.mtx --transpose-b --top-k 1 -o c.npz");
+    folder.run("spgemm a.mtx c.npz --mask c.npz -o d.mtx");
+    assert!(folder.text("d.mtx").ends_with("\n2 2 2\n1 1 5\n2 2 1\n"));
+    std::fs::copy(folder.path("a.mtx"), folder.path("text.npz")).unwrap();
+    folder.assert_refuses("spgemm text.npz -o d.mtx", "expected a whole .npz file");
+    folder.assert_refuses("spgemm a.mtx -o d.mtx --compress", "*.npz");
 }
 
 #[test]

@@ -29,8 +29,16 @@ pub(super) fn parse(text: &[u8], header: &Header, limit: u64) -> Result<Parsed> 
     // A bare CR ends a line too, but is too rare to be worth counting.
     reserve(&mut entries, memchr::memchr_iter(b'\n', text).count() + 1)?;
     let (mut scanner, mut lines) = (Scanner(text), 0);
+    let room = entries.capacity().min(limit.try_into().unwrap_or(usize::MAX));
     while !scanner.0.is_empty() {
         lines += 1;
+        if entries.len() < room
+            && let Some((entry, rest)) = usual_line(scanner.0, header)
+        {
+            entries.push(entry);
+            scanner.0 = rest;
+            continue;
+        }
         let at_line = |cause| FileError::Line { line: lines, cause };
         if scanner.end_line() {
             continue;
@@ -44,6 +52,46 @@ pub(super) fn parse(text: &[u8], header: &Header, limit: u64) -> Result<Parsed> 
         entries.push(scanner.entry(header).map_err(at_line)?);
     }
     Ok(Parsed { entries, lines })
+}
+
+/// A valid coordinate entry with single spaces and nothing else on its line, as programs write it,
+/// and the text after it. [`Scanner`] takes every other line, and explains the faults.
+#[inline(always)]
+fn usual_line<'a>(text: &'a [u8], header: &Header) -> Option<(Entry, &'a [u8])> {
+    let (row, rest) = short_number(text)?;
+    let (column, rest) = short_number(rest.strip_prefix(b" ")?)?;
+    let (value, rest) = match (header.banner.field, rest) {
+        (Field::Pattern, _) => (1.0, rest),
+        (field, [b' ', word @ ..]) => match short_number(word) {
+            Some((number, rest @ [b'\n' | b'\r', ..])) => (number.into(), rest),
+            _ if field == Field::Integer => return None,
+            _ => fast_float2::parse_partial(word).map(|(value, len)| (value, &word[len..])).ok()?,
+        },
+        _ => return None,
+    };
+    let ([b'\n', rest @ ..] | [b'\r', b'\n', rest @ ..]) = rest else { return None };
+    let (row, column) = (row.wrapping_sub(1), column.wrapping_sub(1));
+    let is_inside = row < header.shape[0] && column < header.shape[1];
+    (is_inside && header.banner.form == Form::Coordinate)
+        .then_some((Entry { row, column, value }, rest))
+}
+
+/// The first one to eight digits of `text` as a number, with no branch on how many there are.
+#[inline(always)]
+fn short_number(text: &[u8]) -> Option<(u32, &[u8])> {
+    const BYTES: u64 = u64::MAX / 255;
+    let digits = u64::from_le_bytes(*text.first_chunk()?) ^ (BYTES * u64::from(b'0'));
+    // A byte above 9 gets its top bit set. A carry only reaches bytes after the first of those.
+    let others = (digits.wrapping_add(BYTES * (127 - 9)) | digits) & (BYTES * 128);
+    let len = others.trailing_zeros() / 8;
+    let mut number = digits.checked_shl(64 - 8 * len)?;
+    // Joins neighbouring digits, then pairs, then fours.
+    for (bits, scale, mask) in
+        [(8, 10, 0x00FF_00FF_00FF_00FF), (16, 100, 0xFFFF_0000_FFFF), (32, 10_000, u64::MAX)]
+    {
+        number = (number.wrapping_mul(scale << bits | 1) >> bits) & mask;
+    }
+    Some((number as u32, &text[len as usize..]))
 }
 
 /// The text that is still unread.

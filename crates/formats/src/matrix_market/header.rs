@@ -1,11 +1,7 @@
 //! The banner and the size line.
 
 use super::text::quoted;
-
-/// Row offsets take eight bytes each however short the file is, so past this many rows (1 GiB) a
-/// matrix needs an entry for every [`MAX_ROWS_PER_ENTRY`] of them.
-const FREE_ROWS: u64 = 1 << 27;
-const MAX_ROWS_PER_ENTRY: u64 = 1024;
+use crate::limits::check_rows;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
@@ -116,12 +112,7 @@ impl Banner {
                 "the header claims {entries} entries, more than the file can hold"
             ));
         }
-        let most_rows = FREE_ROWS.max(entries.saturating_mul(MAX_ROWS_PER_ENTRY));
-        if rows > most_rows {
-            return Err(format!(
-                "found {rows} rows, expected at most {most_rows} with {entries} entries"
-            ));
-        }
+        check_rows(rows, entries)?;
         Ok(Header { banner: self, shape: [rows as u32, columns as u32], entries })
     }
 }

@@ -1,4 +1,4 @@
-//! Matrix Market files, plain or gzip, read and written on all cores.
+//! Matrix Market files, plain or compressed, read and written on all cores.
 //!
 //! ```
 //! use sparsefuse_formats::matrix_market::{self, Compression};
@@ -14,6 +14,7 @@
 //! ```
 
 mod assemble;
+mod decode;
 mod entries;
 mod header;
 mod read;

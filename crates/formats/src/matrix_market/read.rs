@@ -20,7 +20,7 @@ use crate::{FileError, Result};
 const PIECE: usize = 128 << 10;
 const PIECES_PER_THREAD: usize = 4;
 
-/// Reads a real, integer or pattern matrix from a plain or gzip file.
+/// Reads a real, integer or pattern matrix from a plain, gzip or bzip2 file.
 ///
 /// A symmetry is expanded and repeated entries are summed. The coordinate form keeps its stored
 /// zeros; the array form drops them.

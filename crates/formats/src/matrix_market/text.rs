@@ -1,31 +1,19 @@
 //! Cuts a stream into whole lines, which end in LF, CRLF or a bare CR.
 
-use std::io::{BufReader, Cursor, Read};
+use std::io::Read;
 
-use flate2::bufread::MultiGzDecoder;
 use memchr::{memchr2, memrchr2};
 
+use super::decode::{Stream, decode};
 use crate::error::reserve;
 use crate::{FileError, Result};
 
 /// The longest line that is certain to be read.
 const MAX_LINE: usize = 1 << 20;
 
-/// Deflate expands its input by no more than this factor.
-const MAX_INFLATION: u64 = 1032;
-
-const OTHER_ENCODINGS: [(&[u8], &str); 6] = [
-    (b"BZh", "bzip2"),
-    (b"\xFD7zX", "xz"),
-    (b"\x28\xB5\x2F\xFD", "zstd"),
-    (b"PK\x03\x04", "zip"),
-    (b"\xFF\xFE", "UTF-16"),
-    (b"\xFE\xFF", "UTF-16"),
-];
-
-/// The text of a plain or gzip stream, in blocks of whole lines.
+/// The text of a stream, in blocks of whole lines.
 pub(super) struct Blocks<'a> {
-    source: Box<dyn Read + Send + 'a>,
+    source: Stream<'a>,
     /// The start of a line that the last block cut off.
     carry: Vec<u8>,
     /// The most bytes of text that the stream can hold.
@@ -35,19 +23,7 @@ pub(super) struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     /// `stored_len` is the stream's length before any decompression, if it is known.
     pub fn new(source: &'a mut (dyn Read + Send), stored_len: Option<u64>) -> Result<Self> {
-        let mut magic = Vec::new();
-        source.take(4).read_to_end(&mut magic)?;
-        if let Some((_, name)) = OTHER_ENCODINGS.iter().find(|(mark, _)| magic.starts_with(mark)) {
-            let cause = format!("found {name} data, expected plain or gzip ASCII text");
-            return Err(FileError::Format(cause));
-        }
-        let is_gzip = magic.starts_with(b"\x1F\x8B");
-        let whole = Cursor::new(magic).chain(source);
-        let (source, inflation): (Box<dyn Read + Send>, _) = if is_gzip {
-            (Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, whole))), MAX_INFLATION)
-        } else {
-            (Box::new(whole), 1)
-        };
+        let (source, inflation) = decode(Box::new(source))?;
         let capacity = stored_len.map_or(u64::MAX, |len| len.saturating_mul(inflation));
         Ok(Self { source, carry: Vec::new(), capacity })
     }

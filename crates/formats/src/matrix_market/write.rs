@@ -6,9 +6,10 @@ use std::path::Path;
 
 use flate2::write::GzEncoder;
 use rayon::prelude::*;
-use sparsefuse_core::{Device, Element, Error};
+use sparsefuse_core::{Device, Element};
 use sparsefuse_ops_sparse::{Csr, CsrMatrix};
 
+use crate::blocks::{Rows, Tally};
 use crate::error::{naming, reserve};
 use crate::{OutputFile, Result};
 
@@ -62,7 +63,8 @@ pub fn write_to<T: Element>(
     compression: Compression,
 ) -> Result<()> {
     let mut writer = BlockWriter::new(sink, matrix.shape(), matrix.nnz() as u64, compression)?;
-    writer.write_rows(matrix.offsets(), matrix.columns(), matrix.values())?;
+    let rows = writer.tally.take_matrix(matrix);
+    writer.write_rows(&rows)?;
     writer.finish()
 }
 
@@ -74,10 +76,7 @@ pub fn write_to<T: Element>(
 pub struct BlockWriter<W> {
     sink: W,
     compression: Compression,
-    shape: [usize; 2],
-    nnz: u64,
-    /// The rows and entries so far.
-    written: (usize, u64),
+    tally: Tally,
 }
 
 impl<W: Write + Send> BlockWriter<W> {
@@ -87,45 +86,24 @@ impl<W: Write + Send> BlockWriter<W> {
         let mut header = format!("{banner}\n{rows} {columns} {nnz}\n").into_bytes();
         compression.apply(&mut header)?;
         sink.write_all(&header)?;
-        Ok(Self { sink, compression, shape, nnz, written: (0, 0) })
+        Ok(Self { sink, compression, tally: Tally::new(shape, nnz) })
     }
 
     /// Writes the next rows. A block on the CPU is not copied, and one on a GPU is read back.
     pub fn write<T: Element, D: Device>(&mut self, block: &Csr<T, D>) -> Result<()> {
-        let (device, [rows, width]) = (block.device(), block.shape());
-        if width != self.shape[1] {
-            let found = format_args!("{width} columns");
-            return Err(Error::invalid("block", found, self.shape[1]).into());
-        }
-        self.write_rows::<T>(
-            &device.read(block.offsets(), 0..rows + 1)?,
-            &device.read(block.columns(), 0..block.nnz())?,
-            &device.read(block.values(), 0..block.nnz())?,
-        )
+        let rows = self.tally.take(block)?;
+        self.write_rows(&rows)
     }
 
     /// Flushes the sink. It is an error if the blocks do not add up to what the header says.
     pub fn finish(mut self) -> Result<()> {
-        let declared = (self.shape[0], self.nnz);
-        if self.written != declared {
-            let [found, expected] = [self.written, declared]
-                .map(|(rows, entries)| format!("{rows} rows with {entries} entries"));
-            return Err(Error::invalid("blocks", found, expected).into());
-        }
+        self.tally.check_complete()?;
         Ok(self.sink.flush()?)
     }
 
-    fn write_rows<T: Element>(
-        &mut self,
-        offsets: &[u64],
-        columns: &[u32],
-        values: &[T],
-    ) -> Result<()> {
-        let rows = Rows { before: self.written.0, offsets, columns, values };
+    fn write_rows<T: Element>(&mut self, rows: &Rows<T>) -> Result<()> {
         let format = |entries, text: &mut Vec<u8>| rows.format(entries, text);
-        write_pieces(&mut self.sink, columns.len(), &format, self.compression)?;
-        self.written = (rows.before + offsets.len() - 1, self.written.1 + columns.len() as u64);
-        Ok(())
+        write_pieces(&mut self.sink, rows.columns.len(), &format, self.compression)
     }
 }
 
@@ -162,19 +140,12 @@ fn write_pieces(
     Ok(write_batch(&ready)?)
 }
 
-/// Valid CSR arrays, and how many rows of the file come before them.
-struct Rows<'a, T> {
-    before: usize,
-    offsets: &'a [u64],
-    columns: &'a [u32],
-    values: &'a [T],
-}
-
 impl<T: Element> Rows<'_, T> {
     fn format(&self, entries: Range<usize>, text: &mut Vec<u8>) {
         let (mut row_digits, mut digits) = (itoa::Buffer::new(), itoa::Buffer::new());
         let mut real_digits = zmij::Buffer::new();
-        let &Self { before, offsets, columns, values } = self;
+        let Self { before, offsets, columns, values } = self;
+        let (offsets, columns, values) = (&**offsets, &**columns, &**values);
         let mut start = entries.start;
         let mut row = offsets.partition_point(|&offset| offset <= start as u64);
         while start < entries.end {

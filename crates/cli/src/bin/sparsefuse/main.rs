@@ -37,7 +37,7 @@ struct Cli {
 enum Command {
     /// List the devices, and say why any is missing
     Devices,
-    /// Multiply two sparse matrices from Matrix Market files
+    /// Multiply two sparse matrices from Matrix Market or .npz files
     Spgemm(spgemm::Args),
     /// Prune the linear layers of a safetensors file or folder to 2:4
     Prune(prune::Args),

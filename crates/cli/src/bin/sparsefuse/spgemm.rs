@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use sparsefuse::formats::matrix_market::{self, BlockWriter, Compression};
-use sparsefuse::formats::{FileError, OutputFile};
+use sparsefuse::formats::{FileError, OutputFile, matrix_market, npz};
 use sparsefuse::prelude::*;
 use sparsefuse::with_element;
 
@@ -24,7 +23,7 @@ const LEAST_MEMORY: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The left operand, plain or gzip
+    /// The left operand: Matrix Market, plain or compressed, or SciPy's .npz
     #[arg(value_name = "A.mtx")]
     a: PathBuf,
 
@@ -32,9 +31,13 @@ pub struct Args {
     #[arg(value_name = "B.mtx")]
     b: Option<PathBuf>,
 
-    /// Where to write the product; a name that ends in .gz is compressed
+    /// Where to write the product: Matrix Market, or by the name's ending .gz or .npz
     #[arg(short, long, value_name = "C.mtx")]
     output: PathBuf,
+
+    /// Compress the arrays of a .npz output
+    #[arg(long)]
+    compress: bool,
 
     /// Multiply by the transpose of B
     #[arg(long)]
@@ -84,11 +87,16 @@ fn algorithm_parser() -> impl TypedValueParser<Value = Algorithm> {
 
 pub fn read<T: Element>(path: &Path) -> Result<CsrMatrix<T>> {
     let _spinner = console::spinner(format!("reading {}", path.display()));
-    Ok(matrix_market::read(path)?)
+    Ok(if is_npz(path) { npz::read(path) } else { matrix_market::read(path) }?)
+}
+
+fn is_npz(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("npz"))
 }
 
 impl Args {
     pub fn run(&self, device: AnyDevice, dtype: Option<DType>) -> Result<()> {
+        ensure!(!self.compress || is_npz(&self.output), "--compress needs an output named *.npz");
         let inputs = [&self.a].into_iter().chain(&self.b).chain(&self.mask);
         let destination = Destination::new(&self.output, inputs.map(|path| &**path))?;
         // Opened first, so that a bad path fails before the work and not after it.
@@ -219,11 +227,22 @@ impl Args {
         blocks: impl IntoIterator<Item = sparsefuse::Result<Csr<T, AnyDevice>>>,
     ) -> Result<()> {
         let in_output = |error: FileError| error.in_file(&self.output);
-        let compression = Compression::for_path(&self.output);
-        let mut writer = BlockWriter::new(sink, shape, nnz, compression).map_err(in_output)?;
-        for block in blocks {
-            writer.write(&block?).map_err(in_output)?;
+        let mut blocks = blocks.into_iter();
+        if is_npz(&self.output) {
+            let compression =
+                if self.compress { npz::Compression::Deflate } else { npz::Compression::None };
+            // The system's temporary folder may be in memory.
+            let beside = std::path::absolute(&self.output)?.with_file_name("");
+            let mut writer =
+                npz::BlockWriter::new(sink, shape, nnz, compression, beside).map_err(in_output)?;
+            blocks.try_for_each(|block| anyhow::Ok(writer.write(&block?).map_err(in_output)?))?;
+            Ok(writer.finish().map_err(in_output)?)
+        } else {
+            let compression = matrix_market::Compression::for_path(&self.output);
+            let mut writer = matrix_market::BlockWriter::new(sink, shape, nnz, compression)
+                .map_err(in_output)?;
+            blocks.try_for_each(|block| anyhow::Ok(writer.write(&block?).map_err(in_output)?))?;
+            Ok(writer.finish().map_err(in_output)?)
         }
-        Ok(writer.finish().map_err(in_output)?)
     }
 }
