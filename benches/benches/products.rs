@@ -5,7 +5,7 @@ use std::time::Duration;
 use criterion::{Criterion, Throughput};
 use sparsefuse::prelude::*;
 use sparsefuse_benches::Result;
-use sparsefuse_benches::matrices::{Source, narrowed};
+use sparsefuse_benches::matrices::{Source, converted};
 use sparsefuse_cli::timing::NormalMatrix;
 
 const SHAPES: [[usize; 3]; 4] =
@@ -69,7 +69,7 @@ fn spgemm<D: Backend>(criterion: &mut Criterion, name: &str, device: &D) -> Resu
         ("uniform-128K-8", Source::Uniform { rows: 1 << 17, per_row: 8 }),
         ("rmat-13-8", Source::Rmat { scale: 13, per_row: 8 }),
     ] {
-        let a = device.upload_csr(&narrowed(source.matrix()?)?)?;
+        let a = device.upload_csr(&converted::<_, f32>(source.matrix()?)?)?;
         group.bench_function(family, |bencher| {
             bencher.iter(|| device.spgemm(&a, &a).run().expect("the product runs"));
         });

@@ -105,14 +105,17 @@ impl Source {
             Self::Rmat { scale, per_row } => rmat(scale, per_row, &mut random)?,
             Self::Hubs { shape: [rows, width], per_row, hubs, density } => {
                 by_rows([rows, width], |row, columns| {
-                    if row * hubs % rows < hubs {
+                    if (row * hubs + rows / 2) % rows < hubs {
                         columns.extend((0..width as u32).filter(|_| random.f64() < density));
                     } else {
                         columns.extend((0..per_row).map(|_| random.usize(..width) as u32));
                     }
                 })?
             }
-            Self::Names { count } => return crate::names::tf_idf(count, &mut random),
+            Self::Names { count } => {
+                let [vectors] = crate::tf_idf::vectors([&crate::made_up::names(count)])?;
+                return converted(vectors);
+            }
             Self::LowerTriangle { ref of } => return lower_triangle(&of.matrix()?),
             Self::File { ref path } => sparsefuse::formats::matrix_market::read(path)?,
         };
@@ -123,16 +126,12 @@ impl Source {
     }
 }
 
-/// The same matrix in f32.
-pub fn narrowed(matrix: CsrMatrix<f64>) -> Result<CsrMatrix<f32>> {
+/// The same matrix in another element type.
+pub fn converted<T: Element, U: Element>(matrix: CsrMatrix<T>) -> Result<CsrMatrix<U>> {
     let shape = matrix.shape();
     let (offsets, columns, values) = matrix.into_parts();
-    Ok(CsrMatrix::new(
-        shape,
-        offsets,
-        columns,
-        values.into_iter().map(|value| value as f32).collect(),
-    )?)
+    let values = values.into_iter().map(|value| U::from_f64(value.to_f64())).collect();
+    Ok(CsrMatrix::new(shape, offsets, columns, values)?)
 }
 
 fn lower_triangle(graph: &CsrMatrix<f64>) -> Result<CsrMatrix<f64>> {

@@ -9,7 +9,7 @@ use sparsefuse::prelude::*;
 use sparsefuse_cli::timing::{Method, time_spgemm};
 
 use crate::Result;
-use crate::matrices::narrowed;
+use crate::matrices::converted;
 
 /// `a` and what it is multiplied with: itself, or its transpose if it is not square.
 fn operands<T: Element, D: Backend>(device: &D, a: &CsrMatrix<T>) -> Result<[Csr<T, D>; 2]> {
@@ -37,7 +37,7 @@ pub(crate) fn top_k(
     keep_above: Option<f64>,
     method: Method,
 ) -> Result<Value> {
-    let [a, b] = operands(device, &narrowed(a)?)?;
+    let [a, b] = operands(device, &converted::<_, f32>(a)?)?;
     let product = device.spgemm(&a, &b).top_k(k);
     time_and_total(&keep_above.into_iter().fold(product, Spgemm::keep_above), device, method)
 }
