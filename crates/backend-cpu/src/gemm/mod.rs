@@ -18,7 +18,7 @@ mod problem;
 mod runs;
 mod small;
 mod split;
-mod tasks;
+pub mod tasks;
 
 pub use copy::{Block, cell_width};
 pub use kernel_set::KernelSet;

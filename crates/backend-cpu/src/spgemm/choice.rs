@@ -17,6 +17,9 @@ use super::simd::{BLOCK, MAX_SHORT_SORT, Simd};
 const CACHED_WINDOW: usize = 1 << 17;
 /// Up to this many products, sorting beats a window however many coincide.
 const USUALLY_SORTED: usize = 48;
+/// But a window this narrow costs almost nothing to scan, and wins from fewer products on.
+const TINY_WINDOW: usize = 4 * BLOCK;
+const ALWAYS_SORTED: usize = 16;
 /// The products for each entry from which a window, or a hash table, beats sorting them all.
 const DENSE_OVERLAP: f32 = 1.6;
 const HASH_OVERLAP: f32 = 3.0;
@@ -55,6 +58,7 @@ impl Chooser {
         let longest = lengths.find(|&len| simd.sorts_short(len, width)).unwrap_or(0);
         let longest_batched = match algorithm {
             Algorithm::Hash => 0,
+            Algorithm::Auto if width <= TINY_WINDOW.min(window) => longest.min(ALWAYS_SORTED),
             Algorithm::Auto if width <= CACHED_WINDOW.min(window) => {
                 (longest / 2).max(longest.min(USUALLY_SORTED))
             }

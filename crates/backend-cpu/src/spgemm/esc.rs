@@ -64,7 +64,7 @@ impl<M: Arithmetic> List<M> {
         if row.products > self.capacity() {
             return self.accumulate_in_batches(simd, row, sink);
         }
-        self.expand(row);
+        self.expand(simd, row);
         self.sort_and_compress(simd, row.products, &row.span, sink)
     }
 
@@ -77,12 +77,39 @@ impl<M: Arithmetic> List<M> {
         lengths: &mut [u32],
         sink: Sink<M::Sum>,
     ) -> usize {
-        self.expand(rows);
+        self.expand(simd, rows);
         self.sort_short_and_compress(simd, rows.products, lengths, &rows.span, sink)
     }
 
+    /// As [`accumulate_short`](Self::accumulate_short), for rows of one term at most, which are in
+    /// order already.
+    pub fn copy_short(
+        &mut self,
+        simd: Simd,
+        rows: &Row<M>,
+        lengths: &mut [u32],
+        sink: Sink<M::Sum>,
+    ) -> usize {
+        self.expand(simd, rows);
+        sink.columns[..rows.products].copy_from_slice(&self.columns[..rows.products]);
+        for (sum, &product) in sink.sums.iter_mut().zip(&self.sums[..rows.products]) {
+            *sum = M::add(M::EMPTY, product);
+        }
+        (1..lengths.len()).for_each(|row| lengths[row] += lengths[row - 1]);
+        rows.products
+    }
+
+    /// Lists the products of `row`.
     #[inline(never)]
-    fn expand(&mut self, row: &Row<M>) {
+    pub fn expand(&mut self, simd: Simd, row: &Row<M>) {
+        simd.with_wide_vectors(
+            #[inline(always)]
+            || self.list_products(row),
+        );
+    }
+
+    #[inline(always)]
+    fn list_products(&mut self, row: &Row<M>) {
         assert!(row.products <= self.capacity());
         let (b_columns, b_values) = (row.operands.b.columns, row.operands.b_values);
         let (columns, sums) = (self.columns.as_mut_ptr(), self.sums.as_mut_ptr());

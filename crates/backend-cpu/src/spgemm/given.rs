@@ -2,6 +2,7 @@
 //!
 //! Where the columns are few beside the products they are searched for, which skips most products.
 //! Otherwise all products go to a dense window, of which only those columns are cleared and read.
+//! Short masked rows are matched many at a time, each column against all products in vector compares.
 
 use std::sync::Arc;
 
@@ -9,13 +10,69 @@ use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
 use super::dense::Dense;
+use super::esc::List;
 use super::operands::{Row, Sink};
+use super::simd::{COMPARED, equal_bits};
+use super::worker::BATCH_ROWS;
 use crate::buffer::Pool;
 
 /// One step of a binary search costs about as much as this many products in a window.
 const SEARCH_STEP_COST: usize = 2;
 /// So short a row costs less in the window than weighing the two ways would.
 const FEW_PRODUCTS: usize = 32;
+
+/// A row that is matched has at most this many products, and entries in its mask.
+const MATCHED_PRODUCTS: usize = 2 * COMPARED;
+const MATCHED_COLUMNS: usize = 12;
+
+#[inline(always)]
+pub(super) fn is_matched(products: usize, mask_entries: usize) -> bool {
+    (products <= MATCHED_PRODUCTS) & (mask_entries <= MATCHED_COLUMNS)
+}
+
+/// Sums the listed products of consecutive short rows in the mask's columns, which start at `offsets`.
+/// `lengths` has each row's products, and gets where its entries end.
+///
+/// One loop runs over the columns of all rows, since a loop for each would be mispredicted.
+#[inline(never)]
+pub(super) fn match_short<M: Arithmetic>(
+    list: &List<M>,
+    offsets: &[u64],
+    mask: &[u32],
+    lengths: &mut [u32],
+    sink: Sink<M::Sum>,
+) {
+    let mask = &mask[offsets[0] as usize..offsets[lengths.len()] as usize];
+    let place = |offset: u64| (offset - offsets[0]) as usize;
+    // For each column, first its row's products as `start << 8 | count`, then the entries before it.
+    let mut notes = [0u32; BATCH_ROWS * MATCHED_COLUMNS + 1];
+    let mut listed = 0;
+    for (&length, &offset) in lengths.iter().zip(offsets) {
+        notes[place(offset)] = listed << 8 | length;
+        listed += length;
+    }
+    let (columns, products) = (&list.columns[..], &list.sums[..]);
+    let (mut row, mut entries) = (0, 0);
+    for (note, &column) in notes.iter_mut().zip(mask) {
+        // Only a row's first column has a note, and the notes never fall.
+        row = row.max(std::mem::replace(note, entries as u32));
+        let (start, count) = ((row >> 8) as usize, row & 255);
+        let ([low, high], _) = columns[start..][..MATCHED_PRODUCTS].as_chunks() else { break };
+        let equal = equal_bits(low, column) | equal_bits(high, column) << COMPARED;
+        let mut hits = equal & ((1u64 << count) - 1) as u32;
+        // With no hit this takes a value from the list's slack, and the next column overwrites it.
+        let product = |hits: u32| products[start + hits.trailing_zeros() as usize];
+        let (mut sum, is_entry) = (M::add(M::EMPTY, product(hits)), hits != 0);
+        while hits & hits.wrapping_sub(1) != 0 {
+            hits &= hits - 1;
+            sum = M::add(sum, product(hits));
+        }
+        (sink.columns[entries], sink.sums[entries]) = (column, sum);
+        entries += usize::from(is_entry);
+    }
+    notes[mask.len()] = entries as u32;
+    lengths.iter_mut().zip(&offsets[1..]).for_each(|(end, &offset)| *end = notes[place(offset)]);
+}
 
 /// Whether a window of at most `window` columns beats a search for `columns`, which are not empty. If
 /// so, fits the row's span to it.

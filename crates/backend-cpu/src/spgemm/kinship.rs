@@ -11,6 +11,7 @@ use crate::buffer::{CpuBuffer, Pool};
 
 /// Up to this many products, sorting a row beats reusing a pattern.
 const MAX_SORTED_PRODUCTS: u64 = 16;
+const MIN_TERMS: usize = 512;
 const ROWS_PER_BLOCK: usize = 2048;
 
 /// How a row's columns compare with those of the row above.
@@ -56,10 +57,17 @@ impl<'a> Relatives<'a> {
     ) -> Result<Option<Self>> {
         let products =
             |row| a.row(row).iter().map(|&term| b.entries(term as usize).len() as u64).sum::<u64>();
-        let common = |wanted| {
-            let related = probes(a.rows()).filter(|&row| kinship(&a, row) == wanted);
-            related.filter(|&row| products(row) > MAX_SORTED_PRODUCTS).count() >= PROBES / 8
-        };
+        // A small product could not win back the probes.
+        if a.columns.len() < MIN_TERMS {
+            return Ok(None);
+        }
+        let mut counts = [0; 3];
+        for row in probes(a.rows()) {
+            let kinship = kinship(&a, row);
+            counts[kinship as usize] +=
+                usize::from(kinship != Kinship::Unrelated && products(row) > MAX_SORTED_PRODUCTS);
+        }
+        let common = |wanted: Kinship| counts[wanted as usize] >= PROBES / 8;
         if a.columns.len() >= b.rows() && common(Kinship::Shifted) {
             let mut shifted_in_b = CpuBuffer::unspecified(pool, b.rows())?;
             let blocks = shifted_in_b.chunks_mut(ROWS_PER_BLOCK).enumerate();

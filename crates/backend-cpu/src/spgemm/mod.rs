@@ -17,6 +17,7 @@ mod operands;
 mod plan;
 mod product;
 mod refill;
+mod regions;
 mod repeat;
 mod simd;
 mod steps;

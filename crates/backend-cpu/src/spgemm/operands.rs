@@ -5,6 +5,7 @@ use std::ops::Range;
 use sparsefuse_core::ops::CsrPattern;
 
 use super::arithmetic::Arithmetic;
+use super::regions::Regions;
 use super::simd::prefetch;
 use super::tiles::Tiles;
 use crate::Cpu;
@@ -83,9 +84,11 @@ pub(super) struct Operands<'a, M: Arithmetic> {
 pub(super) struct Row<'a, M: Arithmetic> {
     pub operands: &'a Operands<'a, M>,
     pub tiles: Option<&'a Tiles<M>>,
+    /// Only for a clipped row, whose span is not empty.
+    pub regions: Option<&'a Regions>,
     /// The row's entries in A.
     pub terms: Range<usize>,
-    /// How many products it sums. Exact unless that is more than a task holds.
+    /// How many products it sums. Exact unless that is more than a task holds, or it is narrowed.
     pub products: usize,
     /// Holds the column of every product.
     pub span: Range<u32>,
@@ -97,6 +100,8 @@ pub(super) struct Row<'a, M: Arithmetic> {
 
 /// B's rows are prefetched once it has more entries than the L2 cache holds.
 const CACHED_ENTRIES: usize = 64 << 10;
+/// Where most of them are empty or have one entry, only once it is likely to miss the L3 cache too.
+const NEAR_ENTRIES: usize = 1 << 20;
 /// Rows of B are requested this many terms ahead, and their offsets twice as far.
 const PREFETCH_TERMS: usize = 12;
 /// The hardware prefetches the rest of a longer row.
@@ -113,8 +118,16 @@ impl<'a, M: Arithmetic> Row<'a, M> {
     ) -> Self {
         let Operands { a, b, .. } = operands;
         let terms = a.offsets[rows.start] as usize..a.offsets[rows.end] as usize;
-        let prefetch = b.columns.len() > CACHED_ENTRIES && tiles.is_none();
-        Self { operands, tiles, terms, products, span: 0..b.width as u32, clipped: false, prefetch }
+        let cached = if products < 2 * terms.len() { NEAR_ENTRIES } else { CACHED_ENTRIES };
+        let prefetch = b.columns.len() > cached && tiles.is_none();
+        let span = 0..b.width as u32;
+        Self { operands, tiles, regions: None, terms, products, span, clipped: false, prefetch }
+    }
+
+    /// Leaves out the products outside `columns`, which are not empty, and does not count the rest.
+    pub fn narrow(&mut self, columns: Range<u32>, regions: Option<&'a Regions>) {
+        (self.span, self.clipped, self.regions) = (columns, true, regions);
+        self.prefetch &= regions.is_none();
     }
 
     /// Leaves out the products outside `columns`.
@@ -141,6 +154,7 @@ impl<'a, M: Arithmetic> Row<'a, M> {
     pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, usize, Range<usize>)) {
         let &Operands { a, b, a_values, b_values } = self.operands;
         let (clipped, prefetches) = (self.clipped, self.prefetch);
+        let misses = self.regions.map(|regions| regions.misses(&self.span));
         // SAFETY: it is called with columns of A, and B has an offset for each and one more.
         let offset = |row: usize| unsafe { *b.offsets.get_unchecked(row) as usize };
         let terms = a.columns[self.terms.clone()].iter().zip(&a_values[self.terms.clone()]);
@@ -158,6 +172,7 @@ impl<'a, M: Arithmetic> Row<'a, M> {
             let row = row as usize;
             let entries = match clipped {
                 false => offset(row)..offset(row + 1),
+                true if misses.as_ref().is_some_and(|misses| misses(row)) => continue,
                 true => b.entries_within(row, &self.span),
             };
             visit(M::widen(scale), row, entries);
@@ -194,5 +209,6 @@ pub(super) const PROBES: usize = 64;
 
 /// Places in `0..len` that tell what a matrix is like. Steps of the golden ratio fall in with no period.
 pub(super) fn probes(len: usize) -> impl Iterator<Item = usize> {
-    (1..=PROBES).map(move |probe| ((probe as f64 * 0.618_033_988_75).fract() * len as f64) as usize)
+    let fraction = |probe: u64| u128::from(probe.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    (1..=PROBES as u64).map(move |probe| ((fraction(probe) * len as u128) >> 64) as usize)
 }

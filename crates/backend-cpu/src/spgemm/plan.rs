@@ -17,13 +17,15 @@ use crate::buffer::{CpuBuffer, Pool};
 const ROW_COST: usize = 8;
 const TERM_COST: usize = 2;
 /// Less work than this does not pay for waking a thread.
-const MIN_COST_PER_WORKER: usize = 32 << 10;
+const MIN_COST_PER_WORKER: usize = 12 << 10;
 /// Nor does counting the products of fewer rows and terms than this.
 const MIN_COUNTED_PER_WORKER: usize = 16 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
 pub(super) const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
 pub(super) const MAX_TASK_ROWS: usize = TASK_COSTS.end / ROW_COST;
 const TASKS_PER_WORKER: usize = 16;
+/// Short rows are cut into chunks this many at a time.
+const GROUP_ROWS: usize = 32;
 /// Enough tasks to go on with while the thread that holds the oldest is off its core.
 const MAX_STAGED: usize = 16;
 /// Clearing a window costs about one product for this many columns, once for each worker.
@@ -90,6 +92,25 @@ impl Chunk {
             _ => width,
         };
         Self { rows: row..row + 1, products, max_entries }
+    }
+
+    /// The rows from `first` on, with bounds that need no step for each row.
+    #[inline(always)]
+    fn group(
+        first: usize,
+        work: &[Work],
+        width: usize,
+        mask: Option<&Structure>,
+        whole_from: usize,
+    ) -> Self {
+        let rows = first..first + work.len();
+        let products: usize = work.iter().map(|work| work.products()).sum();
+        let max_entries = match mask {
+            Some(mask) => (mask.offsets[rows.end] - mask.offsets[first]) as usize,
+            None if products < whole_from => products.min(width * work.len()),
+            None => width * work.len(),
+        };
+        Self { rows, products, max_entries }
     }
 
     /// Takes in the chunk after it, if the two cost at most `limit`.
@@ -166,10 +187,19 @@ impl<'a> Plan<'a> {
             let mut chunks = Vec::new();
             for (work, rows) in blocks {
                 count_products(&a, &b, relatives.as_ref(), rows.clone(), work);
-                let singles = rows.zip(&*work).map(|(row, &work)| {
-                    Chunk::single(row, work, b.width, mask.as_ref(), whole_from)
-                });
-                cut(&a, singles, &mut chunks)?;
+                for (first, work) in rows.step_by(GROUP_ROWS).zip(work.chunks(GROUP_ROWS)) {
+                    let group = Chunk::group(first, work, b.width, mask.as_ref(), whole_from);
+                    if cost(&a, group.rows.clone(), group.products.max(group.max_entries))
+                        <= TASK_COSTS.start
+                    {
+                        join(&a, group, &mut chunks)?;
+                        continue;
+                    }
+                    for (row, &work) in (first..).zip(work) {
+                        let single = Chunk::single(row, work, b.width, mask.as_ref(), whole_from);
+                        join(&a, single, &mut chunks)?;
+                    }
+                }
             }
             Ok(chunks)
         });
@@ -260,7 +290,7 @@ fn count_products(
     work: &mut [Work],
 ) {
     // Running totals over a stretch of terms spare each short row a loop that the CPU would mispredict.
-    const STRETCH: usize = 1024;
+    const STRETCH: usize = 512;
     let terms = &a.columns[..a.offsets[rows.end] as usize];
     let mut totals = [0u64; STRETCH + 1];
     let mut stretch = a.offsets[rows.start] as usize..a.offsets[rows.start] as usize;
@@ -284,16 +314,12 @@ fn count_products(
 }
 
 /// Joins rows into chunks of the least cost of a task, to be joined further once the whole cost is known.
-fn cut(
-    a: &Structure,
-    mut singles: impl Iterator<Item = Chunk>,
-    chunks: &mut Vec<Chunk>,
-) -> Result<()> {
-    let mut next = singles.next();
-    while let Some(mut chunk) = next {
-        next = singles.find(|single| !chunk.absorb(single, a, TASK_COSTS.start));
+#[inline(always)]
+fn join(a: &Structure, next: Chunk, chunks: &mut Vec<Chunk>) -> Result<()> {
+    let before = chunks.last_mut().filter(|last| last.rows.end == next.rows.start);
+    if !before.is_some_and(|last| last.absorb(&next, a, TASK_COSTS.start)) {
         reserve(chunks, 1)?;
-        chunks.push(chunk);
+        chunks.push(next);
     }
     Ok(())
 }

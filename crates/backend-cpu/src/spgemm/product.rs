@@ -9,6 +9,7 @@ use super::filter::Filter;
 use super::operands::{Operands, Structure};
 use super::plan::Plan;
 use super::refill::CpuSpgemmPlan;
+use super::regions::Regions;
 use super::simd::Simd;
 use super::tasks::Task;
 use super::team;
@@ -65,7 +66,8 @@ impl<'a> Product<'a> {
             Algorithm::Auto => Tiles::new(&device.pool, &operands, plan)?,
             _ => None,
         };
-        Ok(Job { pool: &device.pool, simd, plan, operands, tiles, algorithm, filter })
+        let regions = Regions::new(&device.pool, plan)?;
+        Ok(Job { pool: &device.pool, simd, plan, operands, tiles, regions, algorithm, filter })
     }
 
     /// The symbolic phase.

@@ -15,6 +15,7 @@ use super::arithmetic::Arithmetic;
 use super::dense::Dense;
 use super::given::{search, takes_window};
 use super::operands::{Operands, Row, Sink, Structure};
+use super::regions::Regions;
 use super::repeat::{Repeater, Run};
 use super::steps::{Method, SPARE_SLOTS, Step, Steps};
 use super::team::lock;
@@ -28,6 +29,7 @@ pub struct CpuSpgemmPlan(Box<dyn Any + Send + Sync>);
 struct Refill<M: Arithmetic> {
     steps: Steps,
     tiles: Option<Tiles<M>>,
+    regions: Option<Regions>,
     scratches: Vec<Scratch<M>>,
 }
 
@@ -54,7 +56,7 @@ impl CpuSpgemmPlan {
             Ok(Scratch { sums, dense, repeater, window })
         };
         let scratches = (0..job.plan.workers).map(scratch).collect::<Result<_>>()?;
-        Ok(Self(Box::new(Refill { steps, tiles: job.tiles, scratches })))
+        Ok(Self(Box::new(Refill { steps, tiles: job.tiles, regions: job.regions, scratches })))
     }
 
     /// Unlike `team::share`, rayon's iterators take no memory from the heap.
@@ -65,7 +67,7 @@ impl CpuSpgemmPlan {
         mut values: &mut [M::Value],
     ) -> Result<()> {
         let refill = self.0.downcast_mut::<Refill<M>>();
-        let Refill { steps, tiles, scratches } = refill
+        let Refill { steps, tiles, regions, scratches } = refill
             .ok_or_else(|| Error::invalid("plan", "another dtype", "that of the operands"))?;
         if let Some(tiles) = tiles {
             let blocks = Mutex::new(tiles.blocks(operands.b));
@@ -81,7 +83,12 @@ impl CpuSpgemmPlan {
         scratches.par_iter_mut().for_each(|scratch| {
             for (task, mut values) in std::iter::from_fn(|| lock(&tasks).next()) {
                 for step in task {
-                    let row = Row::new(operands, tiles.as_ref(), step.rows.clone(), step.products);
+                    let mut row =
+                        Row::new(operands, tiles.as_ref(), step.rows.clone(), step.products);
+                    if let Method::Given { is_piece: true } = step.method {
+                        let columns = &product.columns[step.entries.clone()];
+                        row.narrow(columns[0]..columns[columns.len() - 1] + 1, regions.as_ref());
+                    }
                     scratch.run(step, row, &steps.slots, product);
                     let own = values.split_off_mut(..step.entries.len()).unwrap_or_default();
                     M::round_all(&scratch.sums, own);
@@ -117,11 +124,8 @@ impl<M: Arithmetic> Scratch<M> {
                     Run { rows: step.rows.clone(), shift, above: product.row(step.rows.start - 1) };
                 self.repeater.accumulate(row.operands, &run, Sink { columns: &mut [], sums });
             }
-            Method::Given { is_piece } => {
+            Method::Given { .. } => {
                 let columns = &product.columns[start..end];
-                if is_piece {
-                    (row.span, row.clipped) = (columns[0]..columns[columns.len() - 1] + 1, true);
-                }
                 if takes_window(&mut row, columns, self.window) {
                     self.dense
                         .accumulate_given::<0>(&row, columns, |place, sum, _| sums[place] = sum);

@@ -9,6 +9,10 @@ use super::plan::{Chunk, Plan, TASK_COSTS};
 
 /// A giant row is cut for balance only while its pieces keep this many products for each term.
 const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
+/// From this many terms on, one more walk over them costs more than pieces of a loose fit.
+pub(super) const MANY_TERMS: usize = 2048;
+/// Such a row is cut evenly, with no look at its columns, up to this many columns for each product.
+const EVEN_COLUMNS_PER_PRODUCT: usize = 16;
 
 /// What a worker computes in one go.
 #[derive(Clone)]
@@ -50,7 +54,16 @@ impl<'a> Plan<'a> {
                 None => (self.b, Cow::from(terms)),
                 Some(mask) => (mask, vec![chunk.rows.start as u32].into()),
             };
-            let rest = matrix.span(&rows);
+            let is_even = self.mask.is_none()
+                && terms.len() >= MANY_TERMS
+                && chunk.max_entries > self.task_entries
+                && matrix.width / EVEN_COLUMNS_PER_PRODUCT <= chunk.products;
+            let (rest, count) = match is_even {
+                true => {
+                    (0..matrix.width as u32, count.max(matrix.width.div_ceil(self.task_entries)))
+                }
+                false => (matrix.span(&rows), count),
+            };
             let widest = rest.len().div_ceil(count);
             Pieces { matrix, rows, rest, width: widest, widest, limit: self.task_entries }
         })

@@ -175,6 +175,19 @@ fn giant_rows_are_cut() {
 }
 
 #[test]
+fn giant_rows_of_many_terms_are_cut_evenly() {
+    let a = matrix([3, 5000], |row, _| (0..[2, 5000, 2500][row]).collect());
+    check(&a, &scattered([5000, 40_000], 12, 40_000));
+}
+
+#[test]
+fn rows_of_one_term_and_short_masked_rows() {
+    let b = scattered([900, 700], 9, 700);
+    check(&matrix([3000, 900], |row, random| vec![random.below(900); row % 9]), &b);
+    check(&scattered([3000, 900], 8, 900), &scattered([900, 300], 9, 12));
+}
+
+#[test]
 fn repeated_and_shifted_patterns() {
     let n = 3000;
     let stencil = matrix([n, n], |row, random| {

@@ -10,19 +10,20 @@ use super::choice::{Accumulator, Chooser};
 use super::dense::Dense;
 use super::esc::List;
 use super::filter::{Filter, Sieve};
-use super::given::accumulate_masked;
+use super::given::{accumulate_masked, is_matched, match_short};
 use super::hash::Table;
-use super::operands::{Operands, Row, SLACK, Sink};
+use super::operands::{Operands, Row, SLACK, Sink, Structure};
 use super::plan::{Plan, Work};
+use super::regions::Regions;
 use super::repeat::{MAX_PRODUCTS, MIN_RUN, Repeater, Run};
 use super::simd::Simd;
-use super::tasks::Task;
+use super::tasks::{MANY_TERMS, Task};
 use super::tiles::Tiles;
 use crate::buffer::{CpuBuffer, Pool};
 
 /// Short rows are sorted in batches that fit the L1 cache.
 const BATCH_PRODUCTS: usize = 768;
-const BATCH_ROWS: usize = 128;
+pub(super) const BATCH_ROWS: usize = 128;
 /// Rows of B this long are cut at the diagonal, if only the upper triangle stays.
 const MIN_CLIPPED_SEGMENT: usize = 32;
 
@@ -33,6 +34,7 @@ pub(super) struct Job<'a, M: Arithmetic> {
     pub plan: &'a Plan<'a>,
     pub operands: Operands<'a, M>,
     pub tiles: Option<Tiles<M>>,
+    pub regions: Option<Regions>,
     pub algorithm: Algorithm,
     pub filter: Filter<'a>,
 }
@@ -75,6 +77,14 @@ impl<S> Output<'_, S> {
     fn last_and_sink(&mut self, count: usize) -> (&[u32], Sink<'_, S>) {
         let (done, columns) = self.columns.split_at_mut(self.len);
         (&done[self.len - count..], Sink { columns, sums: &mut self.sums[self.len..] })
+    }
+
+    /// Takes in rows that end this many entries from here.
+    #[inline(always)]
+    fn finish_batch(&mut self, ends: &[u32]) {
+        let all = self.ends.split_off_mut(..ends.len()).unwrap_or_default();
+        all.iter_mut().zip(ends).for_each(|(end, &own)| *end = self.len as u64 + u64::from(own));
+        self.len += ends.last().map_or(0, |&entries| entries as usize);
     }
 
     /// Takes in `count` rows of `entries` each.
@@ -163,10 +173,18 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         columns: Range<u32>,
         sink: Sink<M::Sum>,
     ) -> Result<usize> {
-        let Job { pool, plan, filter, .. } = self.job;
+        let Job { pool, plan, regions, algorithm, filter, .. } = self.job;
         let columns = columns.start.max(filter.first_column(index)).min(columns.end)..columns.end;
         let mut row = self.row(index);
         if columns != row.span {
+            let fits_window = (1..=plan.window.min(plan.task_entries)).contains(&columns.len());
+            let is_free = filter.mask.is_none() && *algorithm == Algorithm::Auto;
+            // The window has no need of the count, which would take a second walk.
+            if row.terms.len() >= MANY_TERMS && fits_window && is_free {
+                self.dense.reserve(pool, columns.len(), plan.window)?;
+                row.narrow(columns, regions.as_ref());
+                return Ok(self.dense.accumulate(&row, sink));
+            }
             row.clip(&columns);
         }
         if row.products == 0 {
@@ -195,14 +213,25 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                 let count = work.iter().take_while(|work| work.products() == 0).count();
                 out.finish_rows(count, 0);
                 count
+            } else if let Some(mask) = &filter.mask
+                && let (count @ 1.., products) = self.gather_batch(work, |_, place| {
+                    is_matched(work[place].products(), mask.entries(next + place).len())
+                })
+            {
+                (row.terms.end, row.products) =
+                    (operands.a.offsets[next + count] as usize, products);
+                self.accumulate_masked_batch(&row, next..next + count, mask, &mut out)?;
+                count
             } else if filter.mask.is_some() || filter.upper_triangle && is_worth_clipping {
                 let entries = self.accumulate_piece(next, row.span, out.sink())?;
                 out.finish_rows(1, entries);
                 1
-            } else if let (count @ 1.., products) = self.gather_batch(work) {
+            } else if let (count @ 1.., products) =
+                self.gather_batch(work, |chooser, place| chooser.batches(&work[place..]))
+            {
                 (row.terms.end, row.products) =
                     (operands.a.offsets[next + count] as usize, products);
-                self.accumulate_batch(&row, count, &mut out)?;
+                self.accumulate_batch(&row, next..next + count, &mut out)?;
                 count
             } else {
                 let accumulator = self.chooser.choose(&mut row, work);
@@ -254,33 +283,57 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         Ok(done)
     }
 
-    /// Computes the `count` rows that [`gather_batch`](Self::gather_batch) noted.
+    /// Computes the rows that [`gather_batch`](Self::gather_batch) noted, given as one in `batch`.
     fn accumulate_batch(
         &mut self,
-        rows: &Row<M>,
-        count: usize,
+        batch: &Row<M>,
+        rows: Range<usize>,
         out: &mut Output<M::Sum>,
     ) -> Result<()> {
         self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
-        let lengths = &mut self.lengths[..count];
-        let entries = self.list.accumulate_short(self.job.simd, rows, lengths, out.sink());
-        for (end, own) in
-            out.ends.split_off_mut(..count).unwrap_or_default().iter_mut().zip(lengths)
+        let (simd, lengths) = (self.job.simd, &mut self.lengths[..rows.len()]);
+        let offsets = &batch.operands.a.offsets[rows.start..=rows.end];
+        let entries = if batch.terms.len() <= rows.len()
+            && offsets.array_windows().fold(0, |bits, [start, end]| bits | (end - start)) <= 1
         {
-            *end = out.len as u64 + u64::from(*own);
-        }
-        out.len += entries;
-        self.chooser.observe(rows.products, entries);
+            self.list.copy_short(simd, batch, lengths, out.sink())
+        } else {
+            self.list.accumulate_short(simd, batch, lengths, out.sink())
+        };
+        out.finish_batch(lengths);
+        self.chooser.observe(batch.products, entries);
         Ok(())
     }
 
-    /// Notes the lengths of the short rows that `work` starts with. Returns their number and their sum.
+    /// As [`accumulate_batch`](Self::accumulate_batch), for the entries that `mask` has too.
+    fn accumulate_masked_batch(
+        &mut self,
+        batch: &Row<M>,
+        rows: Range<usize>,
+        mask: &Structure,
+        out: &mut Output<M::Sum>,
+    ) -> Result<()> {
+        self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
+        let (simd, lengths) = (self.job.simd, &mut self.lengths[..rows.len()]);
+        self.list.expand(simd, batch);
+        let offsets = &mask.offsets[rows.start..=rows.end];
+        match_short(&self.list, offsets, mask.columns, lengths, out.sink());
+        out.finish_batch(lengths);
+        Ok(())
+    }
+
+    /// Notes the lengths of the rows that `work` starts with, as long as their place `joins`. Returns
+    /// their number and their sum.
     #[inline(always)]
-    fn gather_batch(&mut self, work: &[Work]) -> (usize, usize) {
+    fn gather_batch(
+        &mut self,
+        work: &[Work],
+        joins: impl Fn(&Chooser, usize) -> bool,
+    ) -> (usize, usize) {
         let (mut count, mut total) = (0, 0);
         while count < work.len().min(BATCH_ROWS) {
             let products = work[count].products();
-            if total + products > BATCH_PRODUCTS || !self.chooser.batches(&work[count..]) {
+            if total + products > BATCH_PRODUCTS || !joins(&self.chooser, count) {
                 break;
             }
             self.lengths[count] = products as u32;

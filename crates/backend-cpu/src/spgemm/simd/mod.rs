@@ -209,6 +209,19 @@ fn list_bits(mut bits: u64, first: u32, places: &mut [u32; SLACK]) -> usize {
     count
 }
 
+/// The columns in one compare.
+pub(super) const COMPARED: usize = 16;
+
+/// A bit for each of `columns` that equals `column`.
+#[inline(always)]
+pub(super) fn equal_bits(columns: &[u32; COMPARED], column: u32) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE2.
+    return unsafe { x86::equal_bits(columns, column) };
+    #[cfg(not(target_arch = "x86_64"))]
+    columns.iter().enumerate().map(|(lane, &other)| u32::from(other == column) << lane).sum()
+}
+
 /// Asks for the cache line of `values[index]`, which may lie out of bounds.
 #[inline(always)]
 pub(super) fn prefetch<T>(values: &[T], index: usize) {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::bitonic::bitonic_sort;
-use super::{BIT_PLACES, BLOCK, Blocks, Kernels, list_bits, scan};
+use super::{BIT_PLACES, BLOCK, Blocks, COMPARED, Kernels, list_bits, scan};
 
 pub(super) fn supported() -> impl Iterator<Item = &'static Kernels> {
     let avx2 = is_x86_feature_detected!("avx2")
@@ -29,6 +29,16 @@ static AVX2: Kernels = Kernels {
 #[target_feature(enable = "avx2")]
 pub(super) fn with_avx2(body: impl FnOnce()) {
     body();
+}
+
+#[target_feature(enable = "sse2")]
+#[inline]
+pub(super) fn equal_bits(columns: &[u32; COMPARED], column: u32) -> u32 {
+    let (quarters, column) =
+        (bytemuck::cast::<_, [__m128i; 4]>(*columns), _mm_set1_epi32(column as i32));
+    let equal = |quarter: usize| _mm_cmpeq_epi32(quarters[quarter], column);
+    let halves = (_mm_packs_epi32(equal(0), equal(1)), _mm_packs_epi32(equal(2), equal(3)));
+    _mm_movemask_epi8(_mm_packs_epi16(halves.0, halves.1)) as u32
 }
 
 #[target_feature(enable = "avx512vbmi2,popcnt")]
