@@ -1,9 +1,9 @@
 // 16-bit products on `mma.sync` and `mma.sp`, for every chip without `wgmma`.
 //
 // A block takes one panel by 16 to 128 tokens, through a `cp.async` ring of 64 columns per stage
-// that fits in 99 KB. Its eight warps form 4 x 2: each takes 32 features by half the tokens.
-// Operands run along K and are aligned to 16 bytes.
-#include "gemm/block_tile.cuh"
+// that fits in 99 KB. Its eight warps form 4 x 2: each takes 32 rows of weights by half the
+// tokens. Operands run along K and are aligned to 16 bytes.
+#include "gemm/warp_tile.cuh"
 #include "ptx/mma.cuh"
 
 // Where the 16-byte piece of a 128-byte row lies, so that eight rows cover all banks.
@@ -57,12 +57,13 @@ struct AmpereTile {
     template <int HALF>
     DEVICE void multiply(const char* stage, int warp_feature, int warp_token) {
         const int lane = threadIdx.x % 32;
-        const char* slab = stage + X_BYTES + warp_feature / SLAB * SLAB_BYTES;
         uint4 a[2][2];
         uint32_t metadata[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            const int band = warp_feature % SLAB + 16 * i, row = band + lane % 16;
+            const uint32_t first = warp_feature + i * (problem.gated() ? SLAB : 16);
+            const char* slab = stage + X_BYTES + first / SLAB * SLAB_BYTES;
+            const int band = first % SLAB, row = band + lane % 16;
             if constexpr (SPARSE) {
                 a[i][0] = load_blocks(shared_address(slab) +
                                       Packed24<T>::span_offset(row, 2 * HALF + lane / 16));
@@ -83,7 +84,7 @@ struct AmpereTile {
                             swizzled(warp_token + 8 * j + lane % 8, 4 * HALF + lane / 8));
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                f32* fragment = sums + (i * FRAGMENTS + j) * 4;
+                f32* fragment = sums + (2 * j + i) * 4;
                 if constexpr (SPARSE) {
                     mma::sparse<T, HALF>(fragment, a[i][0], b, metadata[i]);
                 } else {
@@ -96,9 +97,10 @@ struct AmpereTile {
 
     DEVICE void run() {
         extern __shared__ __align__(128) char shared[];
-        const int warp_feature = threadIdx.x / 32 % 4 * 32,
-                  warp_token = threadIdx.x / 128 * TOKENS / 2;
-        const int2 steps = problem.share_of((problem.k + 63) / 64, blockIdx.x % problem.splits);
+        const int warp = threadIdx.x / 32, split = blockIdx.x % problem.splits;
+        const int warp_feature = warp % 4 * (problem.gated() ? 16 : 32);
+        const int warp_token = warp / 4 * TOKENS / 2;
+        const int2 steps = problem.share_of((problem.k + 63) / 64, split);
         const auto stage_of = [&](uint32_t step) { return shared + step % STAGES * STAGE_BYTES; };
         wait_for_earlier_kernels();
 #pragma unroll 1
@@ -112,15 +114,18 @@ struct AmpereTile {
             multiply<0>(stage_of(step), warp_feature, warp_token);
             multiply<1>(stage_of(step), warp_feature, warp_token);
         }
-        if (!merge_splits(problem, sums)) return;
-        finish_tile<T, TOKENS>(problem, tile, shared, warp_token, [&](f32* corner) {
-#pragma unroll
-            for (int i = 0; i < 2 * FRAGMENTS; i++) {
-                stage_fragment(
-                    corner + i % FRAGMENTS * 8 * STAGED_PITCH + warp_feature + i / FRAGMENTS * 16,
-                    sums + i * 4);
-            }
-        });
+        // The sums are staged where the operands were.
+        __syncthreads();
+        f32* staged = reinterpret_cast<f32*>(shared) + warp * 8 * WARP_PITCH<f32, 32>;
+        const Sharers sharers = {blockIdx.x / problem.splits * 8 + warp,
+                                 (blockIdx.x - split) * 8 + warp, 8, problem.splits, split};
+        if (problem.splits > 1 && !merge_sums(problem, sharers, sums)) return;
+        finish_warp_tile<T, 32>(
+            problem, tile.batch, tile.feature_tile * problem.panel_features() + warp_feature,
+            tile.token_tile * TOKENS + warp_token, TOKENS / 2, staged, [&](int eighth) {
+                with_constant<FRAGMENTS>(eighth,
+                                         [&](int j) { stage_tokens<32>(staged, sums + 8 * j); });
+            });
     }
 };
 

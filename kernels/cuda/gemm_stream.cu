@@ -1,5 +1,4 @@
-// Products with up to eight tokens per pass, straight from global memory, for weights that the
-// tensor-core kernels cannot stream: f32, f64, and 16-bit rows that are not aligned.
+// f32 and f64 products by FMA, with up to four tokens per pass, straight from global memory.
 //
 // A warp takes four rows of weights, with its lanes along K, and up to eight warps share those
 // rows. In the gated form the four rows are two features of each set of weights.
@@ -121,14 +120,11 @@ DEVICE void stream_product(const Problem& problem) {
         stream_32x##TOKENS##_##form##_##T(const __grid_constant__ Problem problem) {   \
         stream_product<T, SPARSE, TOKENS>(problem);                                    \
     }
-#define KERNELS(TOKENS)                \
-    KERNEL(dense, f16, false, TOKENS)  \
-    KERNEL(dense, bf16, false, TOKENS) \
-    KERNEL(dense, f32, false, TOKENS)  \
-    KERNEL(dense, f64, false, TOKENS)  \
-    KERNEL(sparse, f32, true, TOKENS)  \
+#define KERNELS(TOKENS)               \
+    KERNEL(dense, f32, false, TOKENS) \
+    KERNEL(dense, f64, false, TOKENS) \
+    KERNEL(sparse, f32, true, TOKENS) \
     KERNEL(sparse, f64, true, TOKENS)
 
 KERNELS(1)
 KERNELS(4)
-KERNELS(8)

@@ -1,14 +1,19 @@
 // Copies operands of any layout into the aligned rows that the tensor-core kernels load.
 //
 // One launch serves up to three operands. A block takes 64 rows by 64 columns, and a thread two
-// runs of eight columns.
+// runs of eight columns. An operand that lies across K is read in its own order and turned in
+// shared memory.
+#include "gemm/epilogue.cuh"
 #include "gemm/reader.cuh"
+#include "gemm/runs.cuh"
 
 struct RepackJob {
     Strided from;
     // Row after row, batch after batch.
     char* to;
-    int rows, vectors, sparse;
+    int rows, sparse;
+    // Whether it is read along its columns, and whether in aligned groups of four.
+    int across, vectors;
     // This job's blocks end here.
     uint32_t end_block;
 };
@@ -22,67 +27,77 @@ struct Repack {
     int pitch;
 };
 
-// Sixteen bytes from any even address, out of the two aligned pieces that hold them.
-DEVICE uint4 load_unaligned(const void* address) {
-    const uint32_t early = size_t(address) % 16;
-    const auto* pieces = reinterpret_cast<const uint4*>(static_cast<const char*>(address) - early);
-    const uint4 low = pieces[0], high = pieces[1];
-    uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+// The place of a thread's two runs in a block's 64 x 64 values. A warp's accesses fill whole
+// sectors.
+DEVICE int own_line() { return threadIdx.x / 4; }
+DEVICE int own_place(int run) { return threadIdx.x % 4 * 8 + 32 * run; }
+
+template <class T, class Reader>
+DEVICE void read_groups(Reader reader, const Strided& matrix, bool vectors, int first, int length,
+                        Vector<T, 8> (&runs)[2]) {
+    const auto column = [&](int group) { return first + own_place(group / 2) + group % 2 * 4; };
+    typename Reader::Raw raw[4];
+    with_fetch(vectors && column(3) + 4 <= length, length, [&](auto fetch) {
 #pragma unroll
-    for (int i = 0; i < 6; i++) words[i] = early & 8 ? words[i + 2] : words[i];
+        for (int i = 0; i < 4; i++) raw[i] = fetch(reader, matrix, column(i));
+    });
+    each_of<4, 4>([&](int i, int j) {
+        runs[i / 2].at[i % 2 * 4 + j] = reader.decode(raw[i], column(i)).at[j];
+    });
+}
+
+// Reads this thread's runs of a dense row of `length` values, among the 64 from `first`.
+template <class T>
+DEVICE void read_dense(const Strided& matrix, bool vectors, int batch, int row, int first,
+                       int length, Vector<T, 8> (&runs)[2]) {
+    if constexpr (sizeof(T) == 2) {
+        if (matrix.column == 1 && first + own_place(1) + 16 <= length) {
+            const T* start = matrix.at<T>(batch, row, first);
+            Run<T> shifted[2];
 #pragma unroll
-    for (int i = 0; i < 5; i++) words[i] = early & 4 ? words[i + 1] : words[i];
-    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], early % 4 * 8); };
-    return {word(0), word(1), word(2), word(3)};
+            for (int i = 0; i < 2; i++) shifted[i].fetch_shifted(start + own_place(i));
+#pragma unroll
+            for (int i = 0; i < 2; i++) runs[i] = shifted[i].from_shifted(start);
+            return;
+        }
+    }
+    read_groups(RowReader<T>(matrix, batch, row), matrix, vectors, first, length, runs);
 }
 
 // Calls `write(rows, row, column, values)` for each of this thread's runs.
 template <class T, class Write>
 DEVICE void each_run(const Repack& repack, Write write) {
+    // The padding spreads both rows and columns over the banks.
+    __shared__ T turned[64][sizeof(T) == 2 ? 66 : 65];
     const int index =
         (blockIdx.x >= repack.jobs[0].end_block) + (blockIdx.x >= repack.jobs[1].end_block);
     const RepackJob& job = repack.jobs[index];
     const uint32_t block = blockIdx.x - (index ? repack.jobs[index - 1].end_block : 0);
     const uint32_t steps = (repack.pitch + 63) / 64, slabs = (job.rows + 63) / 64;
-    const Quarter quarter(job.from);
-    const int batch = block / steps / slabs, row = block / steps % slabs * 64 + quarter.row;
-    // Runs lie so that a warp's stores fill whole sectors.
-    const int gap = Quarter::crosses(job.from) ? 8 : 32;
-    const int first = block % steps * 64 + quarter.piece * (gap == 8 ? 16 : 8);
+    const int batch = block / steps / slabs, first_row = block / steps % slabs * 64;
+    const int first_column = block % steps * 64, row = first_row + own_line();
     wait_for_earlier_kernels();
-    if (row >= job.rows) return;
 
     Vector<T, 8> runs[2];
-    const auto read = [&](auto reader) {
-        const auto column = [&](int group) { return first + group / 2 * gap + group % 2 * 4; };
-        typename decltype(reader)::Raw raw[4];
-        with_fetch(job.vectors && column(3) + 4 <= repack.k, repack.k, [&](auto fetch) {
-#pragma unroll
-            for (int i = 0; i < 4; i++) raw[i] = fetch(reader, job.from, column(i));
-        });
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const auto group = reader.decode(raw[i], column(i));
-#pragma unroll
-            for (int j = 0; j < 4; j++) runs[i / 2].at[i % 2 * 4 + j] = group.at[j];
-        }
-    };
-    // The shifting loads reach up to eight columns further.
-    const bool shifts =
-        sizeof(T) == 2 && !job.sparse && job.from.column == 1 && first + gap + 16 <= repack.k;
-    if (shifts) {
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            reinterpret_cast<uint4&>(runs[i]) =
-                load_unaligned(job.from.at<T>(batch, row, first + i * gap));
-    } else if (job.sparse) {
-        read(RowReader<T, true>(job.from, batch, row));
-    } else {
-        read(RowReader<T>(job.from, batch, row));
+    if (job.across) {
+        const Strided& from = job.from;
+        const int column = first_column + own_line();
+        read_dense({from.address, from.batch, from.column, from.row}, job.vectors, batch, column,
+                   first_row, column < repack.k ? job.rows : 0, runs);
+        each_of<2, 8>([&](int i, int j) { turned[own_place(i) + j][own_line()] = runs[i].at[j]; });
+        __syncthreads();
+        each_of<2, 8>([&](int i, int j) { runs[i].at[j] = turned[own_line()][own_place(i) + j]; });
+    }
+    if (row >= job.rows) return;
+    if (job.sparse) {
+        read_groups(RowReader<T, true>(job.from, batch, row), job.from, job.vectors, first_column,
+                    repack.k, runs);
+    } else if (!job.across) {
+        read_dense(job.from, job.vectors, batch, row, first_column, repack.k, runs);
     }
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const int column = first + i * gap;
+        const int column = first_column + own_place(i);
         if (column < repack.pitch) write(job.to, int64_t{batch} * job.rows + row, column, runs[i]);
     }
 }

@@ -28,6 +28,8 @@ modules! {
     CHECK_PATTERN = "check_pattern",
     GEMM_AMPERE = "gemm_ampere",
     GEMM_BF16_SM90 = "gemm_bf16_sm90",
+    GEMM_DIRECT = "gemm_direct",
+    GEMM_DOTS = "gemm_dots",
     GEMM_F16_SM90 = "gemm_f16_sm90",
     GEMM_F32_SM90 = "gemm_f32_sm90",
     GEMM_STREAM = "gemm_stream",

@@ -40,6 +40,8 @@ pub(crate) struct Facts {
     pub shared_bytes: u32,
     /// The peak.
     pub memory_bytes_per_second: u64,
+    /// Whether f64 runs at half the rate of f32, as on most data-centre chips.
+    pub has_fast_f64: bool,
 }
 
 impl Cuda {
@@ -117,6 +119,9 @@ impl Cuda {
                 * u64::from(
                     attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?.max(8) / 8,
                 ),
+            has_fast_f64: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO,
+            )? <= 2,
         };
         let name = context.name().check()?;
         if major < 8 {

@@ -5,6 +5,7 @@ use sparsefuse_core::{Error, Result};
 use super::cost;
 use super::kernels::{self, Family, Kernel};
 use super::plan::{Plan, Schedule};
+use super::warp_tiles::{Shares, WARPS};
 use super::work::{Cut, Work};
 use crate::device::Facts;
 
@@ -60,7 +61,7 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
 /// The plan for f32 operands that turn out not to split into parts.
 pub(super) fn exact_f32(work: &Work, facts: &Facts) -> Option<Plan> {
     let mut best = Cheapest::default();
-    let wanted = |kernel: &Kernel| kernel.family == Family::Wide;
+    let wanted = |kernel: &Kernel| matches!(kernel.family, Family::Wide | Family::Fma);
     for_each_plan(work, facts, wanted, |plan| best.offer(cost::product(&plan, work, facts), plan));
     best.choice
 }
@@ -115,7 +116,7 @@ fn is_worth_costing(kernel: &Kernel, work: &Work, facts: &Facts) -> bool {
         Family::Turns | Family::Joint => {
             kernel.tokens < 2 * m.max(64) && (m > 32 || work.batches > 1 || k < 1024)
         }
-        Family::Tf32 | Family::Wide | Family::Stream => true,
+        _ => true,
     }
 }
 
@@ -126,7 +127,7 @@ fn for_each_plan(
     mut visit: impl FnMut(Plan),
 ) {
     for plan in kernels::on(facts)
-        .filter(|kernel| wanted(kernel))
+        .filter(|kernel| wanted(kernel) && kernel.is_offered(work.dtype, facts))
         .filter_map(|kernel| Plan::new(kernel, work))
     {
         for_each_sharing(plan, work, facts, &mut visit);
@@ -140,9 +141,18 @@ fn for_each_sharing(plan: Plan, work: &Work, facts: &Facts, mut visit: impl FnMu
     let useful = (4 * facts.multiprocessors as usize / tiles).min(steps).max(1);
     let (splits, most): (&[usize], _) = match plan.kernel.family {
         Family::Cluster => (&[1, 2, 3, 4, 6, 8], useful),
-        Family::Mma | Family::Wide => (&[1, 2, 3, 4, 6, 8, 12, 16, 32, 64], useful),
+        Family::Mma => (&[1, 2, 3, 4, 6, 8, 12, 16, 32, 64], useful),
+        Family::Wide | Family::Fma => {
+            (&[1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 64], Shares::most_splits(tiles, steps, facts))
+        }
+        // Warps without a step still help with the epilogue.
+        Family::Direct => {
+            let filling = 64 * facts.multiprocessors as usize / tiles;
+            (&[1, 2, 4, 8, 16, 32, 64, 128, 256, 512], filling.min(steps).max(WARPS))
+        }
         Family::Stream => (&[1, 2, 4, 8], steps.max(1)),
         Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => (&[1], 1),
+        Family::Shallow | Family::Dots => (&[1], 1),
     };
     let fits = |plan: &Plan| plan.tiles(work) < (1 << 31) / plan.splits;
     let split =
@@ -165,12 +175,14 @@ mod tests {
         multiprocessors: 132,
         shared_bytes: 227 << 10,
         memory_bytes_per_second: 3_350_000_000_000,
+        has_fast_f64: true,
     };
     const RTX_3060: Facts = Facts {
         capability: (8, 6),
         multiprocessors: 28,
         shared_bytes: 99 << 10,
         memory_bytes_per_second: 360_000_000_000,
+        has_fast_f64: false,
     };
 
     fn work(dtype: DType, sparse: bool, [m, n, k]: [u32; 3]) -> Work {
@@ -201,11 +213,16 @@ mod tests {
                         plan.shared_memory(&work, facts).bytes <= facts.shared_bytes as usize,
                         "{context}"
                     );
+                    let (counters, idle_splits) = match plan.kernel.family {
+                        Family::Direct => (WARPS * plan.tiles(&work), WARPS),
+                        Family::Wide | Family::Fma => (WARPS * facts.multiprocessors as usize, 1),
+                        _ => (WARPS * plan.tiles(&work), 1),
+                    };
                     assert!(
-                        plan.partial_sum_bytes(&work) == 0 || plan.tiles(&work) <= COUNTERS,
+                        plan.partial_sum_bytes(&work, facts) == 0 || counters <= COUNTERS,
                         "{context}"
                     );
-                    assert!(plan.splits <= plan.steps(&work), "{context}");
+                    assert!(plan.splits <= plan.steps(&work).max(idle_splits), "{context}");
                     assert_ne!(plan.kernel.family, Family::Tf32, "{context}");
                     assert!(
                         facts.capability == (9, 0) || !plan.kernel.family.is_hopper(),

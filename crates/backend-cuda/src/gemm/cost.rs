@@ -3,11 +3,10 @@
 //! A plan is bound by the chip's memory or by its busiest multiprocessor, and that in turn by its math
 //! or by the bytes that reach it. The constants are a least-squares fit to timings of every kernel.
 
-use sparsefuse_core::DType;
-
 use super::kernels::{Family, PANEL};
 use super::parameters::Strided;
 use super::plan::{Access, Plan};
+use super::portable_cost;
 use super::work::Work;
 use crate::device::Facts;
 
@@ -44,16 +43,16 @@ mod hopper {
 }
 
 /// Two limits that are close do not overlap perfectly.
-fn bound(first: f32, second: f32) -> f32 {
-    (first.powi(4) + second.powi(4)).sqrt().sqrt()
+pub(super) fn bound(first: f32, second: f32) -> f32 {
+    (f64::from(first).powi(4) + f64::from(second).powi(4)).sqrt().sqrt() as f32
 }
 
-fn memory_cycles(bytes: f32, facts: &Facts) -> f32 {
+pub(super) fn memory_cycles(bytes: f32, facts: &Facts) -> f32 {
     bytes * CYCLES_PER_SECOND / (MEMORY_EFFICIENCY * facts.memory_bytes_per_second as f32)
 }
 
 /// The bytes of x and of the weights, as dense matrices.
-fn operand_bytes(work: &Work) -> [f32; 2] {
+pub(super) fn operand_bytes(work: &Work) -> [f32; 2] {
     let [m, n, k] = work.extents().map(|extent| extent as f32);
     let matrices: usize = work.weights().iter().map(|weights| work.batches_of(weights)).sum();
     [work.batches_of(&work.problem.x) as f32 * m, matrices as f32 * n]
@@ -93,11 +92,10 @@ pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
         Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
             persistent(plan, work, facts)
         }
-        Family::Mma | Family::Wide => block_tiles(plan, work, facts),
-        Family::Stream => stream(plan, work, facts),
+        Family::Mma => block_tiles(plan, work, facts),
+        _ => return portable_cost::product(plan, work, facts),
     };
-    // Scaled, since the fourth powers of long products' cycles would overflow.
-    1e6 * bound(main / 1e6, memory / 1e6) + tail + LAUNCH
+    bound(main, memory) + tail + LAUNCH
 }
 
 /// One step of Hopper's pipeline, while the share `busy` of the multiprocessors run.
@@ -129,7 +127,7 @@ fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
     bound(math, intake.max(from_l2).max(hopper::SHORTEST_STEP))
 }
 
-/// These four give the cycles of the busiest multiprocessor's main loops, and of what follows them.
+/// These three give the cycles of the busiest multiprocessor's main loops, and of what follows them.
 fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     let (multiprocessors, blocks) =
         (facts.multiprocessors as usize, plan.tiles(work) * plan.splits);
@@ -178,29 +176,10 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
 fn block_tiles(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     let (tokens, splits) = (plan.kernel.tokens as f32, plan.splits as f32);
     let rounds = (plan.tiles(work) * plan.splits).div_ceil(facts.multiprocessors as usize) as f32;
-    let step = match (plan.kernel.family, work.dtype) {
-        (Family::Mma, _) => 500.0 + tokens * if work.sparse { 6.0 } else { 9.0 },
-        (_, DType::F64) => 500.0 + 14.0 * tokens,
-        _ => 400.0 + 20.0 * tokens,
-    };
+    let step = 500.0 + tokens * if work.sparse { 6.0 } else { 9.0 };
     // A block that is alone on its multiprocessor waits more.
     let alone = if rounds < plan.blocks_per_multiprocessor(work) as f32 { 1.15 } else { 1.0 };
     let tile =
         plan.steps(work).div_ceil(plan.splits) as f32 * step * alone + 2000.0 + 50.0 * tokens;
     (rounds * tile, if plan.splits > 1 { 2000.0 + splits * (300.0 + 10.0 * tokens) } else { 0.0 })
-}
-
-fn stream(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
-    let (weights, size) = (&work.problem.weights[0], work.size());
-    let read = match work.sparse {
-        true => 85.0,
-        false if weights.column > 1 => 600.0,
-        false if weights.has_aligned_rows(4, size) => 70.0,
-        false => 150.0,
-    };
-    let per_warp = read + 2.5 * (plan.kernel.tokens * size.max(4)) as f32;
-    let rounds = plan.tiles(work).div_ceil(facts.multiprocessors as usize) as f32;
-    let alone = if rounds < plan.blocks_per_multiprocessor(work) as f32 { 1.3 } else { 1.0 };
-    let block = plan.steps(work).div_ceil(plan.splits) as f32 * 8.0 * per_warp * alone;
-    (rounds * (block + 600.0 + 100.0 * plan.kernel.tokens as f32), 0.0)
 }

@@ -23,8 +23,16 @@ pub(super) enum Family {
     Tf32,
     /// `gemm_ampere.cu`.
     Mma,
-    /// `gemm_wide.cu`.
+    /// `gemm_wide.cu`, on the f64 tensor cores.
     Wide,
+    /// The same, on f32 by FMA.
+    Fma,
+    /// `gemm_direct.cu`.
+    Direct,
+    /// The same, for K within one step.
+    Shallow,
+    /// `gemm_dots.cu`.
+    Dots,
     /// `gemm_stream.cu`.
     Stream,
 }
@@ -38,6 +46,11 @@ impl Family {
         matches!(self, Self::Turns | Self::Joint | Self::Parts | Self::Tf32)
     }
 
+    /// Whether [`warp_tiles`](super::warp_tiles) describes it.
+    pub fn has_warp_tiles(self) -> bool {
+        matches!(self, Self::Wide | Self::Fma | Self::Direct | Self::Shallow | Self::Dots)
+    }
+
     pub fn module(self, dtype: DType) -> &'static Module {
         match self {
             Self::Cluster | Self::Turns | Self::Joint if dtype == DType::F16 => {
@@ -46,7 +59,9 @@ impl Family {
             Self::Cluster | Self::Turns | Self::Joint => &images::GEMM_BF16_SM90,
             Self::Parts | Self::Tf32 => &images::GEMM_F32_SM90,
             Self::Mma => &images::GEMM_AMPERE,
-            Self::Wide => &images::GEMM_WIDE,
+            Self::Wide | Self::Fma => &images::GEMM_WIDE,
+            Self::Direct | Self::Shallow => &images::GEMM_DIRECT,
+            Self::Dots => &images::GEMM_DOTS,
             Self::Stream => &images::GEMM_STREAM,
         }
     }
@@ -87,7 +102,13 @@ static KERNELS: &[Kernel] = kernels! {
     Tf32 "tf32" 128 x 64 128;
     Mma "mma" 128 x 16 64 128;
     Wide "wide" 128 x 32 64 128;
-    Stream "stream" 32 x 1 4 8;
+    Wide "wide" 64 x 64;
+    Fma "fma" 128 x 32 128;
+    Direct "direct" 32 x 8 16;
+    Direct "direct" 16 x 16;
+    Shallow "shallow" 32 x 8;
+    Dots "dots" 1 x 1;
+    Stream "stream" 32 x 1 4;
 };
 
 impl Kernel {
@@ -95,10 +116,21 @@ impl Kernel {
     pub fn has_single_slabs(&self) -> bool {
         self.family == Family::Joint && self.rows == PANEL
     }
+
+    /// Whether a device's image holds it for `dtype`, and the device is fit for it.
+    pub fn is_offered(&self, dtype: DType, facts: &Facts) -> bool {
+        let widens = dtype == DType::F32
+            && matches!(self.family, Family::Wide | Family::Direct | Family::Shallow);
+        !widens || (facts.capability == (9, 0) && facts.has_fast_f64)
+    }
+
+    fn needs_hopper(&self) -> bool {
+        self.family.is_hopper() || (self.family == Family::Wide && self.tokens == 128)
+    }
 }
 
 /// The kernels that a device can run.
 pub(super) fn on(facts: &Facts) -> impl Iterator<Item = &'static Kernel> + use<> {
     let hopper = facts.capability == (9, 0);
-    KERNELS.iter().filter(move |kernel| hopper || !kernel.family.is_hopper())
+    KERNELS.iter().filter(move |kernel| hopper || !kernel.needs_hopper())
 }

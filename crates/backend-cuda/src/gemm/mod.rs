@@ -7,9 +7,11 @@ mod kernels;
 mod memo;
 mod parameters;
 mod plan;
+mod portable_cost;
 mod repack;
 mod run;
 mod tensor_map;
+mod warp_tiles;
 mod work;
 
 pub(crate) use memo::Schedules;

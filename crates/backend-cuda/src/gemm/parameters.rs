@@ -59,6 +59,11 @@ impl Strided {
         Self { row: self.column, column: self.row, ..self }
     }
 
+    /// Whether neighbours in a column are nearer than neighbours in a row.
+    pub fn lies_by_columns(&self) -> bool {
+        0 < self.row && self.row < self.column
+    }
+
     /// Whether each row is contiguous and starts on a boundary of `count` elements of `size` bytes.
     /// No access is wider than 16 bytes, so no more is asked.
     pub fn has_aligned_rows(&self, count: usize, size: usize) -> bool {
@@ -114,6 +119,28 @@ impl Problem {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub(super) enum Layout {
+    AlignedRows,
+    Rows,
+    AlignedColumns,
+    Columns,
+    Scattered,
+    Packed,
+}
+
+#[repr(C)]
+pub(super) struct WarpProblem {
+    pub problem: Problem,
+    pub x: Layout,
+    pub weights: Layout,
+    pub whole_tiles: u32,
+    pub span: u32,
+    pub stretch: u32,
+    pub tokens: u32,
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct HopperProblem {
@@ -147,8 +174,9 @@ pub(super) struct RepackJob {
     pub from: Strided,
     pub to: u64,
     pub rows: u32,
-    pub vectors: u32,
     pub sparse: u32,
+    pub across: u32,
+    pub vectors: u32,
     pub end_block: u32,
 }
 

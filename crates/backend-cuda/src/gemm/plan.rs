@@ -7,6 +7,7 @@ use sparsefuse_core::DType;
 use super::kernels::{Family, Kernel, PANEL};
 use super::parameters::Strided;
 use super::tensor_map::TensorMap;
+use super::warp_tiles;
 use super::work::{Cut, Work};
 use crate::device::Facts;
 use crate::sparse24::block_bytes;
@@ -55,10 +56,11 @@ impl Plan {
         let is_f32 = work.dtype == DType::F32;
         let suits = match kernel.family {
             Family::Cluster | Family::Turns | Family::Joint | Family::Mma => size == 2,
-            Family::Parts => is_f32,
+            Family::Parts | Family::Fma => is_f32,
             Family::Tf32 => is_f32 && work.allow_tf32,
-            Family::Wide => size > 2,
-            Family::Stream => size > 2 || !work.sparse,
+            Family::Wide | Family::Stream => size > 2,
+            Family::Direct | Family::Dots => true,
+            Family::Shallow => (1..=warp_tiles::shallow_step(size)).contains(&k),
         };
         let single = work.problem.sources() == 1 && !work.sparse;
         let refuses = (k == 0 && kernel.family.is_hopper())
@@ -72,7 +74,7 @@ impl Plan {
         let access = |matrices: &[Strided], rows, may_cross: bool| {
             let all = |test: &dyn Fn(&Strided) -> bool| matrices.iter().all(test);
             match kernel.family {
-                Family::Wide | Family::Stream => Access::Direct,
+                family if family.has_warp_tiles() || family == Family::Stream => Access::Direct,
                 Family::Mma if k == 0 || all(&|matrix| matrix.has_aligned_rows(8, 2)) => {
                     Access::Direct
                 }
@@ -117,7 +119,9 @@ impl Plan {
     /// Tiles along the tokens and along the features.
     pub fn grid(&self, work: &Work) -> [usize; 2] {
         let [m, n, _] = work.extents();
-        [m.div_ceil(self.kernel.tokens), (n * work.problem.sources()).div_ceil(self.weight_rows())]
+        // A tile of one output takes both sets of weights.
+        let features = self.weight_rows().div_ceil(work.problem.sources());
+        [m.div_ceil(self.kernel.tokens), n.div_ceil(features)]
     }
 
     pub fn tiles(&self, work: &Work) -> usize {
@@ -132,7 +136,10 @@ impl Plan {
             Family::Cluster | Family::Turns | Family::Joint | Family::Mma => k.div_ceil(64),
             Family::Parts => k.div_ceil(64) * 6,
             Family::Tf32 => k.div_ceil(32),
-            Family::Wide => k.div_ceil(16),
+            Family::Wide | Family::Fma => k.div_ceil(128 / work.size()),
+            Family::Direct => k.div_ceil(warp_tiles::direct_step(self, work.size())),
+            Family::Shallow => 1,
+            Family::Dots => k.div_ceil(4),
             Family::Stream => k.div_ceil(128),
         }
     }
@@ -153,10 +160,12 @@ impl Plan {
     pub fn blocks_per_multiprocessor(&self, work: &Work) -> usize {
         let tokens = self.kernel.tokens;
         let two = match self.kernel.family {
+            Family::Dots => return 6,
             Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => false,
             Family::Cluster => tokens <= 64,
             Family::Mma => true,
-            Family::Wide => tokens * work.size() <= 256,
+            Family::Wide | Family::Fma => false,
+            Family::Direct | Family::Shallow => true,
             Family::Stream => tokens * work.size() <= 16,
         };
         1 + usize::from(two)
@@ -185,20 +194,17 @@ impl Plan {
                 ring(useful.max(2).min(share / stage), 0)
             }
             Family::Mma => ring(if tokens == 128 { 3 } else { 4 }, 0),
-            Family::Wide => {
-                let stage = (PANEL + tokens) * 20 * work.size();
-                let stages = (share / stage).clamp(2, 6);
-                let bytes = (stages * stage).max(staged(tokens.min(512 / work.size())));
-                SharedMemory { stages, buffers: 0, bytes }
+            Family::Wide | Family::Fma => warp_tiles::shared_memory(self, work, facts),
+            Family::Direct | Family::Shallow | Family::Dots | Family::Stream => {
+                SharedMemory::default()
             }
-            Family::Stream => SharedMemory::default(),
         }
     }
 
     /// Scratch for the sums of blocks that share tiles through global memory.
-    pub fn partial_sum_bytes(&self, work: &Work) -> usize {
-        if self.splits == 1 || !matches!(self.kernel.family, Family::Mma | Family::Wide) {
-            return 0;
+    pub fn partial_sum_bytes(&self, work: &Work, facts: &Facts) -> usize {
+        if self.splits == 1 || self.kernel.family != Family::Mma {
+            return warp_tiles::partial_sum_bytes(self, work, facts);
         }
         self.tiles(work) * self.splits * PANEL * self.kernel.tokens * work.size().max(4)
     }

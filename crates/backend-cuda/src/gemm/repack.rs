@@ -54,9 +54,10 @@ impl Copies {
             .and_then(|blocks| blocks.checked_add(self.parameters.jobs[2].end_block))
             .filter(|&end| end < 1 << 31)
             .ok_or_else(|| Error::out_of_memory::<u8>(blocks.saturating_mul(4096 * self.size)))?;
-        let (to, vectors) = (self.bytes as u64, from.has_aligned_rows(4, self.size).into());
-        let job =
-            RepackJob { from, to, rows: rows as u32, vectors, sparse: sparse.into(), end_block };
+        let (to, across) = (self.bytes as u64, from.lies_by_columns());
+        let vectors = if across { from.transposed() } else { from }.has_aligned_rows(4, self.size);
+        let [sparse, across, vectors] = [sparse, across, vectors].map(u32::from);
+        let job = RepackJob { from, to, rows: rows as u32, sparse, across, vectors, end_block };
         // The unused jobs end where this one does, so they get no blocks.
         self.parameters.jobs[self.count..].fill(job);
         self.count += 1;

@@ -7,7 +7,7 @@ use super::parameters::{Problem, Strided};
 use super::plan::{Access, Plan, Schedule};
 use super::repack::Copies;
 use super::work::Work;
-use super::{choice, hopper};
+use super::{choice, hopper, warp_tiles};
 use crate::call::Call;
 use crate::launch::Launch;
 
@@ -37,11 +37,12 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Resu
     }
 
     // Whether the parts are exact is known only on the device, so both products are queued.
-    let exact = in_parts.then(|| choice::exact_f32(work, call.device.facts())).flatten();
-    let bytes = copies.bytes.max(exact.map_or(0, |exact| exact.partial_sum_bytes(work)));
+    let facts = call.device.facts();
+    let exact = in_parts.then(|| choice::exact_f32(work, facts)).flatten();
+    let bytes = copies.bytes.max(exact.map_or(0, |exact| exact.partial_sum_bytes(work, facts)));
     let row_form = copies.row_form();
-    if bytes + plan.partial_sum_bytes(work) > 0 {
-        let scratch = call.scratch(FLAG_BYTES + bytes + plan.partial_sum_bytes(work))?;
+    if bytes + plan.partial_sum_bytes(work, facts) > 0 {
+        let scratch = call.scratch(FLAG_BYTES + bytes + plan.partial_sum_bytes(work, facts))?;
         let start = scratch.data + FLAG_BYTES as u64;
         copied.into_iter().flatten().for_each(|matrix| matrix.address += start);
         (problem.partial_sums, problem.arrivals) = (start + bytes as u64, scratch.counters);
@@ -88,7 +89,11 @@ fn launch(
         [tiles, down, across, plan.splits].map(|count| count as u32);
     problem.band = band(plan, across) as u32;
 
-    let form = if plan.reads_sparse(work) { "sparse" } else { "dense" };
+    let form = match plan.reads_sparse(work) {
+        _ if family.has_warp_tiles() => "any",
+        true => "sparse",
+        false => "dense",
+    };
     let (name, form) = plan
         .kernel
         .name
@@ -101,7 +106,11 @@ fn launch(
             (tiles.min(multiprocessors / plan.sharers) * plan.sharers, 384, plan.sharers)
         }
         Family::Cluster => (tiles * plan.splits, 256, plan.splits),
-        Family::Mma | Family::Wide => (tiles * plan.splits, 256, 1),
+        Family::Mma => (tiles * plan.splits, 256, 1),
+        Family::Wide | Family::Fma | Family::Direct | Family::Shallow | Family::Dots => {
+            let (blocks, threads) = warp_tiles::launch_shape(plan, work, facts);
+            (blocks, threads, 1)
+        }
         Family::Stream => (tiles, 256, 1),
     };
     let shared = plan.shared_memory(work, facts);
@@ -113,8 +122,10 @@ fn launch(
         ..Launch::new(blocks as u32, threads)
     };
     if !family.is_hopper() {
+        // Kernels that take a bare `Problem` find it at the start.
+        let parameters = warp_tiles::parameters(plan, work, facts, problem);
         // SAFETY: the builder has checked the operands' bounds, and `run` has sized the scratch.
-        return unsafe { call.launch(kernel, launch, &problem) };
+        return unsafe { call.launch(kernel, launch, &parameters) };
     }
 
     let parameters = hopper::parameters(work, plan, problem, row_form, shared, independent)?;

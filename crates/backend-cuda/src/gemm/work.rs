@@ -1,5 +1,7 @@
 //! A product with its types erased: device addresses, and the facts that kernel choice goes by.
 
+use std::mem::swap;
+
 use sparsefuse_core::ops::{Addend, Gemm, GemmOutput, GemmWeights, Operand};
 use sparsefuse_core::{DType, Element, Error, Result};
 
@@ -18,6 +20,14 @@ pub(crate) fn extent(name: &'static str, extent: usize) -> Result<u32> {
         )));
     }
     Ok(extent as u32)
+}
+
+/// The kernels read a scalar in the type of their sums.
+fn scalar(value: f64, dtype: DType) -> u64 {
+    match dtype {
+        DType::F64 => value.to_bits(),
+        _ => (value as f32).to_bits().into(),
+    }
 }
 
 /// Where an output is divided in two: before a row, or before a column that starts a slab.
@@ -87,35 +97,67 @@ impl Work {
         ];
 
         let (batches, m, n, k) = (gemm.batches, gemm.m, gemm.n, gemm.k);
-        let contiguous =
-            [out, residual, bias].iter().all(|matrix| matrix.address == 0 || matrix.column == 1);
-        // The kernels read a scalar in the type of their sums.
-        let scalar = |value: f64| match T::DTYPE {
-            DType::F64 => value.to_bits(),
-            _ => (value as f32).to_bits().into(),
-        };
         let epilogue = Epilogue {
             out,
             c,
             residual,
             bias,
             gating_bias,
-            alpha: scalar(terms.alpha),
-            beta: scalar(terms.beta),
+            alpha: scalar(terms.alpha, T::DTYPE),
+            beta: scalar(terms.beta, T::DTYPE),
             activation: terms.activation as u32,
-            plain: (contiguous && !wide_out && terms.c.is_none() && gemm.gating.is_none()).into(),
+            plain: 0,
             wide_out: wide_out.into(),
             wide_c: wide_c.into(),
             wide_residual: wide_residual.into(),
         };
         let (m, n, k) = (extent("M", m)?, extent("N", n)?, extent("K", k)?);
-        Ok(Self {
+        let mut work = Self {
             dtype: T::DTYPE,
             sparse: matches!(gemm.weights, GemmWeights::Sparse24(_)),
             allow_tf32: gemm.allow_tf32,
             batches: extent("a batch", batches)? as usize,
             problem: Problem { x, weights, epilogue, m, n, k, ..Problem::default() },
-        })
+        };
+        if work.is_better_transposed() {
+            work.transpose();
+        }
+        work.problem.epilogue.plain = work.has_plain_epilogue().into();
+        Ok(work)
+    }
+
+    /// Kernels write along the features, and stream weights past few tokens.
+    fn is_better_transposed(&self) -> bool {
+        let ([m, n, k], Epilogue { out, c, bias, .. }) = (self.extents(), &self.problem.epilogue);
+        let is_possible = !self.sparse
+            && self.problem.sources() == 1
+            && k > 0
+            && (bias.address == 0 || c.address == 0);
+        let is_thin = n <= 8 && m > 16 && k >= 128;
+        let by_columns = out.lies_by_columns() && m >= n.min(32);
+        is_possible && (is_thin || by_columns)
+    }
+
+    /// Exchanges x and the weights. A bias then runs along the tokens, so it takes C's place.
+    fn transpose(&mut self) {
+        let Problem { x, weights: [weights, _], epilogue, m, n, .. } = &mut self.problem;
+        swap(x, weights);
+        swap(m, n);
+        if epilogue.bias.address != 0 {
+            swap(&mut epilogue.bias, &mut epilogue.c);
+            epilogue.beta = scalar(1.0, self.dtype);
+        }
+        for matrix in [&mut epilogue.out, &mut epilogue.c, &mut epilogue.residual] {
+            *matrix = matrix.transposed();
+        }
+    }
+
+    fn has_plain_epilogue(&self) -> bool {
+        let Epilogue { out, c, residual, bias, wide_out, .. } = self.problem.epilogue;
+        [out, residual, bias].iter().all(|matrix| matrix.address == 0 || matrix.column == 1)
+            && wide_out == 0
+            && c.address == 0
+            && self.problem.sources() == 1
     }
 
     /// The product with only what kernel choice may depend on: of each address, its place in a line.

@@ -69,6 +69,7 @@ mod tests {
         multiprocessors: 132,
         shared_bytes: 227 << 10,
         memory_bytes_per_second: 1,
+        has_fast_f64: true,
     };
 
     fn plan(rows: &[(&str, u32)], width: u32) -> Vec<(&'static str, u32, u32)> {
