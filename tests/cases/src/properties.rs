@@ -12,6 +12,7 @@ use crate::runner::{Cost, Group, Typed};
 use crate::values::pick;
 
 const DEFAULT_CASES: u64 = 60;
+const CASES_PER_LINE: u64 = 1000;
 const THREADS: u64 = 16;
 const SOAK_ROUNDS: u64 = 20;
 const SOAK_CASES: u64 = 100_000;
@@ -94,7 +95,13 @@ impl Group<'_> {
     pub fn add_threads(&mut self, in_use: MemoryInUse) {
         let properties = self.properties.clone();
         let mixed = move |report: &mut Report| {
-            mix(&properties, seeds(4 * DEFAULT_CASES), 300, report);
+            let all = seeds(4 * DEFAULT_CASES);
+            for start in all.clone().step_by(CASES_PER_LINE as usize) {
+                if start > all.start {
+                    eprintln!("{}: {} cases done", report.name(), start - all.start);
+                }
+                mix(&properties, start..all.end.min(start + CASES_PER_LINE), 300, report);
+            }
             Ok(None)
         };
         self.add("threads::mixed", Cost::Light, Box::new(mixed));
@@ -137,13 +144,13 @@ fn soak(
         let Some(resident) = resident_bytes() else {
             return Ok(Some("the system does not report resident memory".into()));
         };
-        levels.push([resident, in_use()?]);
+        let level = [resident, in_use()?];
+        eprintln!("{}: host and device bytes {level:?}", report.name());
+        levels.push(level);
     }
     let [early, late] = [levels[levels.len() / 4], levels[levels.len() - 1]];
-    let summary = format!("host and device bytes go from {early:?} to {late:?}");
-    eprintln!("{}: {summary}", report.name());
     let flat = early.iter().zip(late).all(|(early, late)| late <= early + MOST_GROWTH_BYTES);
-    report.expect(flat, format_args!("{summary}, which is flat"));
+    report.expect(flat, format_args!("memory stays flat from {early:?} to {late:?}"));
     Ok(None)
 }
 
