@@ -10,11 +10,7 @@ DEVICE void direct_product(const WarpProblem& launch) {
     using Sum = Accumulator<T>;
     constexpr int PITCH = WARP_PITCH<Sum, FEATURES>;
     // As many as the registers hold.
-    constexpr int RUNS = FEATURES + TOKENS <= (sizeof(T) == 4   ? 40
-                                               : sizeof(T) == 2 ? 32
-                                                                : 0)
-                             ? 2
-                             : 1;
+    constexpr int RUNS = sizeof(T) == 4 || (sizeof(T) == 2 && FEATURES == 16) ? 2 : 1;
     using Weights = WeightFragments<T, FEATURES, RUNS>;
     using X = TokenFragments<T, TOKENS, RUNS>;
     __shared__ Sum staged[8][TOKENS * PITCH];
@@ -51,7 +47,7 @@ DEVICE void direct_product(const WarpProblem& launch) {
         x.fetch(column);
         weights.load(column, a);
         x.decode(column, b);
-        each_of<RUNS, TOKENS / 8>([&](int run, int j) { multiply_runs(sums[j], a, b[j], run); });
+        each_of<RUNS, TOKENS / 8>([&](int run, int j) { multiply_runs<T>(sums[j], a, b[j], run); });
     }
 #pragma unroll
     for (int j = 0; j < TOKENS / 8; j++)
@@ -115,7 +111,7 @@ DEVICE void shallow_product(const WarpProblem& launch) {
                                       FragmentSum<T> sums[FEATURES / 4] = {};
 #pragma unroll
                                       for (int run = 0; run < RUNS; run++)
-                                          multiply_runs(sums, a, b[0], run);
+                                          multiply_runs<T>(sums, a, b[0], run);
                                       stage_tokens<FEATURES>(staged[warp], sums);
                                   });
 }
@@ -128,7 +124,6 @@ DEVICE void shallow_product(const WarpProblem& launch) {
 #define KERNELS(T)                                          \
     KERNEL(direct_32x8_any_##T, direct_product<T, 32, 8>)   \
     KERNEL(direct_16x16_any_##T, direct_product<T, 16, 16>) \
-    KERNEL(direct_32x16_any_##T, direct_product<T, 32, 16>) \
     KERNEL(shallow_32x8_any_##T, shallow_product<T>)
 
 KERNELS(f16)

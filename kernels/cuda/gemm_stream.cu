@@ -1,4 +1,4 @@
-// f32 and f64 products by FMA, with up to four tokens per pass, straight from global memory.
+// Products by FMA, straight from global memory: up to four tokens per pass, or one in 16-bit types.
 //
 // A warp takes four rows of weights, with its lanes along K, and up to eight warps share those
 // rows. In the gated form the four rows are two features of each set of weights.
@@ -126,5 +126,7 @@ DEVICE void stream_product(const Problem& problem) {
     KERNEL(sparse, f32, true, TOKENS) \
     KERNEL(sparse, f64, true, TOKENS)
 
+KERNEL(dense, f16, false, 1)
+KERNEL(dense, bf16, false, 1)
 KERNELS(1)
 KERNELS(4)

@@ -4,7 +4,6 @@
 // runs of eight columns. An operand that lies across K is read in its own order and turned in
 // shared memory.
 #include "gemm/epilogue.cuh"
-#include "gemm/reader.cuh"
 #include "gemm/runs.cuh"
 
 struct RepackJob {
@@ -57,7 +56,10 @@ DEVICE void read_dense(const Strided& matrix, bool vectors, int batch, int row, 
 #pragma unroll
             for (int i = 0; i < 2; i++) shifted[i].fetch_shifted(start + own_place(i));
 #pragma unroll
-            for (int i = 0; i < 2; i++) runs[i] = shifted[i].from_shifted(start);
+            for (int i = 0; i < 2; i++) {
+                const auto pairs = shifted[i].from_shifted(start);
+                memcpy(runs + i, &pairs, sizeof pairs);
+            }
             return;
         }
     }

@@ -4,7 +4,6 @@
 // operands.
 #pragma once
 
-#include "gemm/reader.cuh"
 #include "gemm/runs.cuh"
 #include "gemm/warp_tile.cuh"
 #include "ptx/mma.cuh"
@@ -28,9 +27,10 @@ struct Fragments {
                     each(column, [&](int r, int i, int) { values[r][i] = decode(runs[r][i], r); });
                 });
         };
-        if (layout == Layout::ALIGNED_ROWS && column + STEP <= k) {
-            return with([&](Run<T>& run, int r, int at) { run.fetch_aligned(starts[r] + at); },
-                        [&](const Run<T>& run, int) { return run.from_aligned(); });
+        if (layout == Layout::ALIGNED_ROWS && (column + STEP <= k || k % LENGTH == 0)) {
+            return with(
+                [&](Run<T>& run, int r, int at) { run.fetch_aligned(starts[r] + at, at < k); },
+                [&](const Run<T>& run, int) { return run.from_aligned(); });
         }
         if constexpr (sizeof(T) == 2) {
             if (layout == Layout::ROWS && column + STEP + LENGTH <= k) {
@@ -55,10 +55,11 @@ struct Fragments {
             for (int j = 0; j < LENGTH / 4; j++) groups[r][i][j] = reader.fetch_whole(at + 4 * j);
         });
         each(column, [&](int r, int i, int at) {
-            each_of<LENGTH / 4, 4>([&](int j, int value) {
-                values[r][i].at[4 * j + value] =
-                    Reader::decode(groups[r][i][j], at + 4 * j).at[value];
-            });
+#pragma unroll
+            for (int j = 0; j < LENGTH / 4; j++) {
+                const Vector<T, 4> group = Reader::decode(groups[r][i][j], at + 4 * j);
+                memcpy(values[r][i].at + 2 * j, &group, sizeof group);
+            }
         });
     }
 
@@ -146,19 +147,12 @@ template <class T>
 using FragmentSum = std::conditional_t<sizeof(T) == 2, f32, f64>;
 
 // Adds one run of each row of weights, times one of eight tokens, to their fragments.
-template <class T, int LENGTH, int ROWS, int RUNS>
-DEVICE void multiply_runs(FragmentSum<T>* sums, const Vector<T, LENGTH> (&weights)[ROWS][RUNS],
-                          const Vector<T, LENGTH> (&x)[RUNS], int run) {
+template <class T, class Values, int ROWS, int RUNS>
+DEVICE void multiply_runs(FragmentSum<T>* sums, const Values (&weights)[ROWS][RUNS],
+                          const Values (&x)[RUNS], int run) {
     each_of<2, ROWS / 2>([&](int half, int i) {
-        const auto pair = [&](const Vector<T, LENGTH>& values) {
-            if constexpr (sizeof(T) == 2) {
-                uint2 words;
-                memcpy(&words, values.at + 4 * half, sizeof words);
-                return words;
-            } else {
-                return double2{values.at[2 * half], values.at[2 * half + 1]};
-            }
-        };
+        using Pair = std::conditional_t<sizeof(T) == 2, uint2, double2>;
+        const auto pair = [&](Values of) { return Pair{of.at[2 * half], of.at[2 * half + 1]}; };
         const auto upper = pair(weights[2 * i][run]), lower = pair(weights[2 * i + 1][run]);
         if constexpr (sizeof(T) == 2) {
             mma::dense<T>(sums + 4 * i, {upper.x, lower.x, upper.y, lower.y}, pair(x[run]));

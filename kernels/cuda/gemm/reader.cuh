@@ -7,6 +7,23 @@
 #include "gemm/problem.cuh"
 #include "sparse24/layout.cuh"
 
+// The bits of a value, or zero if it is not `wanted`. With a condition of its own, the compiler
+// computes each address anew under that condition, at three times the cost.
+template <class T>
+DEVICE auto load_bits_if(bool wanted, const T* address) {
+    std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t> bits = 0;
+#define LOAD_IF(TYPE, REGISTER)                                                            \
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global." TYPE \
+                 " %0, [%1]; }"                                                            \
+                 : REGISTER(bits)                                                          \
+                 : "l"(address), "r"(int{wanted}))
+    if constexpr (sizeof(T) == 2) LOAD_IF("u16", "+r");
+    else if constexpr (sizeof(T) == 4) LOAD_IF("u32", "+r");
+    else LOAD_IF("u64", "+l");
+#undef LOAD_IF
+    return bits;
+}
+
 template <class T, bool SPARSE = false>
 struct RowReader {
     using Raw = Vector<T, 4>;
@@ -26,7 +43,8 @@ struct RowReader {
         const T* value = start + column * matrix.column;
 #pragma unroll
         for (int i = 0; i < 4; i++, value += matrix.column) {
-            group.at[i] = column + i < k ? *value : narrow<T>(0);
+            const auto bits = load_bits_if(column + i < k, value);
+            memcpy(group.at + i, &bits, sizeof(T));
         }
         return group;
     }

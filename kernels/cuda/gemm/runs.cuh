@@ -4,15 +4,20 @@
 // runs can be in flight. Every way passes through the same registers.
 #pragma once
 
-#include "sparse24/layout.cuh"
+#include "gemm/reader.cuh"
 
 template <class T>
 class Run {
   public:
     static constexpr int LENGTH = sizeof(T) == 2 ? 8 : 4;
-    using Values = Vector<T, LENGTH>;
+    // 16-bit values stay in pairs, which the compiler would otherwise part and join at each branch.
+    using Values = Vector<std::conditional_t<sizeof(T) == 2, uint32_t, T>, 4>;
 
-    DEVICE void fetch_aligned(const T* first) { put(0, *reinterpret_cast<const Values*>(first)); }
+    // A run that is not `wanted` is zero.
+    DEVICE void fetch_aligned(const T* first, bool wanted) {
+        using Words = Vector<uint32_t, sizeof(Values) / 4>;
+        put(0, wanted ? *reinterpret_cast<const Words*>(first) : Words{});
+    }
     DEVICE Values from_aligned() const { return get<Values>(0); }
 
     // 16-bit values from any address, out of the two aligned pieces that hold them. The second may
@@ -42,11 +47,7 @@ class Run {
     DEVICE void fetch_apart(const T* first, int64_t stride, int count) {
 #pragma unroll
         for (int i = 0; i < LENGTH; i++, first += stride) {
-            if constexpr (sizeof(T) == 2) {
-                words[i] = i < count ? *reinterpret_cast<const uint16_t*>(first) : 0;
-            } else {
-                put(i * sizeof(T) / 4, i < count ? *first : T{});
-            }
+            put(sizeof(T) == 8 ? 2 * i : i, load_bits_if(i < count, first));
         }
     }
     DEVICE Values from_apart() const {

@@ -104,7 +104,7 @@ static KERNELS: &[Kernel] = kernels! {
     Wide "wide" 128 x 32 64 128;
     Wide "wide" 64 x 64;
     Fma "fma" 128 x 32 128;
-    Direct "direct" 32 x 8 16;
+    Direct "direct" 32 x 8;
     Direct "direct" 16 x 16;
     Shallow "shallow" 32 x 8;
     Dots "dots" 1 x 1;

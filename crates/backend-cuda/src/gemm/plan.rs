@@ -58,7 +58,8 @@ impl Plan {
             Family::Cluster | Family::Turns | Family::Joint | Family::Mma => size == 2,
             Family::Parts | Family::Fma => is_f32,
             Family::Tf32 => is_f32 && work.allow_tf32,
-            Family::Wide | Family::Stream => size > 2,
+            Family::Wide => size > 2,
+            Family::Stream => size > 2 || (!work.sparse && kernel.tokens == 1),
             Family::Direct | Family::Dots => true,
             Family::Shallow => (1..=warp_tiles::shallow_step(size)).contains(&k),
         };

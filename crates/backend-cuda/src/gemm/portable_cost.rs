@@ -99,9 +99,9 @@ impl Model<'_> {
 
     fn shallow(&self) -> f32 {
         let (joined, tiles) = warp_tiles::shallow_tiles(self.plan, self.work, self.facts);
-        let load = if self.x == Layout::AlignedRows { 81.0 } else { 15.0 };
+        let load = if self.x == Layout::AlignedRows { 15.0 } else { 80.0 };
         let eight_tokens = load
-            + self.by_size([1010.0, 220.0, 22.0]) * self.f64_slowness()
+            + self.by_size([450.0, 220.0, 100.0]) * self.f64_slowness()
             + self.if_full([1230.0, 620.0, 2100.0]);
         let start = if self.work.sparse { 1760.0 } else { 1480.0 };
         let busy = start + joined as f32 * eight_tokens;

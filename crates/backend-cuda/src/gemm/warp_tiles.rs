@@ -37,9 +37,9 @@ pub(super) fn layouts(work: &Work) -> [Layout; 2] {
 
 /// The columns in one step of a `direct` kernel.
 pub(super) fn direct_step(plan: &Plan, size: usize) -> usize {
-    match (size, plan.kernel.rows + plan.kernel.tokens) {
-        (2, ..=32) => 64,
-        (2, _) | (4, ..=40) => 32,
+    match (size, plan.kernel.rows) {
+        (2, 16) => 64,
+        (2 | 4, _) => 32,
         _ => 16,
     }
 }
