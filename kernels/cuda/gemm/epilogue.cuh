@@ -18,15 +18,22 @@ DEVICE Accumulator<T> scaled(const Epilogue& epilogue, Accumulator<T> sum, Accum
 }
 
 // Takes `scaled` sums. Each of the three terms calls its argument with `(row, column, value)` for
-// every element, or not at all if the call lacks that term.
-template <class T, int ROWS, int COLUMNS, class C, class Gates, class Residual>
+// every element, or not at all if the call lacks that term. `activation` is the epilogue's, as its
+// number or as a function.
+template <class T, int ROWS, int COLUMNS, class C, class Gates, class Residual, class Function>
 DEVICE void finish_values(const Epilogue& epilogue, Accumulator<T> (&values)[ROWS][COLUMNS], C c,
-                          Gates gates, Residual residual) {
+                          Gates gates, Residual residual, Function activation) {
     using Sum = Accumulator<T>;
     c([&](int i, int j, Sum value) {
         values[i][j] = fma(value, epilogue.beta.as<T>(), values[i][j]);
     });
-    Activations<T>::apply(epilogue.activation, values);
+    Activations<T>::apply(activation, values);
     gates([&](int i, int j, Sum value) { values[i][j] *= value; });
     residual([&](int i, int j, Sum value) { values[i][j] += value; });
+}
+
+template <class T, int ROWS, int COLUMNS, class C, class Gates, class Residual>
+DEVICE void finish_values(const Epilogue& epilogue, Accumulator<T> (&values)[ROWS][COLUMNS], C c,
+                          Gates gates, Residual residual) {
+    finish_values<T>(epilogue, values, c, gates, residual, epilogue.activation);
 }

@@ -4,32 +4,18 @@
 #include "gemm/hopper_cluster.cuh"
 #include "gemm/hopper_persistent.cuh"
 
-#define CLUSTER(T, form, Format, TOKENS) \
-    CLUSTER_KERNEL(cluster_128x##TOKENS##_##form##_##T, Format<T>, TOKENS)
-#define TURNS(T, form, Format, TOKENS) \
-    PERSISTENT_KERNEL(turns_128x##TOKENS##_##form##_##T, Format<T>, true, 128, TOKENS)
-#define JOINT(T, form, Format, ROWS, TOKENS) \
-    PERSISTENT_KERNEL(joint_##ROWS##x##TOKENS##_##form##_##T, Format<T>, false, ROWS, TOKENS)
+// Each names the most tokens that it has registers for.
+#define ALIGNED_KERNELS(T, form, Format)                                           \
+    CLUSTER_KERNEL(small_cluster_##form##_##T, Format<T>, 64)                      \
+    CLUSTER_KERNEL(cluster_##form##_##T, Format<T>, 192)                           \
+    PERSISTENT_KERNEL(turns_##form##_##T, Format<T>, true, true, 128, 176)         \
+    PERSISTENT_KERNEL(joint_##form##_##T, Format<T>, false, true, 128, 256)        \
+    PERSISTENT_KERNEL(tall_##form##_##T, Format<T>, false, true, 256, 176)         \
+    PERSISTENT_KERNEL(staged_turns_##form##_##T, Format<T>, true, false, 128, 128) \
+    PERSISTENT_KERNEL(staged_tall_##form##_##T, Format<T>, false, false, 256, 128)
 
-#define ALIGNED_KERNELS(T, form, Format) \
-    CLUSTER(T, form, Format, 16)         \
-    CLUSTER(T, form, Format, 32)         \
-    CLUSTER(T, form, Format, 64)         \
-    CLUSTER(T, form, Format, 128)        \
-    TURNS(T, form, Format, 64)           \
-    TURNS(T, form, Format, 128)          \
-    TURNS(T, form, Format, 160)          \
-    TURNS(T, form, Format, 192)          \
-    JOINT(T, form, Format, 256, 128)     \
-    JOINT(T, form, Format, 256, 160)     \
-    JOINT(T, form, Format, 256, 192)
-
-#define HOPPER_KERNELS(T)              \
-    ALIGNED_KERNELS(T, dense, Dense)   \
-    ALIGNED_KERNELS(T, sparse, Sparse) \
-    JOINT(T, dense, Dense, 128, 128)   \
-    JOINT(T, dense, Dense, 128, 192)   \
-    JOINT(T, dense, Dense, 128, 256)   \
-    CLUSTER(T, shifted, Shifted, 16)   \
-    CLUSTER(T, shifted, Shifted, 64)   \
-    CLUSTER(T, shifted, Shifted, 128)
+#define HOPPER_KERNELS(T)                                           \
+    ALIGNED_KERNELS(T, dense, Dense)                                \
+    ALIGNED_KERNELS(T, sparse, Sparse)                              \
+    CLUSTER_KERNEL(small_shifted_cluster_dense_##T, Shifted<T>, 64) \
+    CLUSTER_KERNEL(shifted_cluster_dense_##T, Shifted<T>, 128)

@@ -33,6 +33,28 @@ DEVICE void gather_rows(f32* rows, int blocks) {
     __syncwarp();
 }
 
+// For three warps. L2 sees any later write, so this need not wait for earlier kernels.
+template <class T>
+DEVICE void prefetch_weights(const HopperProblem& hopper, Tile tile, int2 steps, int thread) {
+    const Problem& problem = hopper.problem;
+#pragma unroll 1
+    for (int i = thread; i < PANEL * hopper.lead; i += 96) {
+        const int half = i / 4 % PANEL / SLAB, step = steps.x + i / (4 * PANEL) * 4 + i % 4;
+        const int row = problem.slab_of(tile.feature_tile, half) * SLAB + i / 4 % SLAB;
+        if (row >= problem.n || step >= steps.y) continue;
+        prefetch_to_l2(problem.weights[problem.source_of(half)].at<T>(tile.batch, row, 64 * step));
+    }
+}
+
+// Calls `visit` with the first of each 16 of the `tokens`, as a constant.
+template <int END, int FIRST = 0, class Visit>
+DEVICE void each_chunk_of(int tokens, Visit visit) {
+    visit.template operator()<FIRST>();
+    if constexpr (FIRST + 16 < END) {
+        if (FIRST + 16 < tokens) each_chunk_of<END, FIRST + 16>(tokens, visit);
+    }
+}
+
 template <class Format, int TOKENS>
 DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     using T = typename Format::Output;
@@ -41,7 +63,8 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     Pipeline<Format, 1, 2, TOKENS> pipeline(hopper, shared);
     const int warp = uniform(threadIdx.x / 32), rank = blockIdx.x % problem.splits;
     const Tile tile = problem.tile(blockIdx.x / problem.splits);
-    const int token = tile.token_tile * TOKENS, panel = tile.feature_tile;
+    const int token = tile.token_tile * hopper.tokens, panel = tile.feature_tile;
+    const int tokens = min(hopper.tokens, problem.m - token);
     const int2 steps = problem.share_of(hopper.steps, rank);
     // The sums take the place of the stages, once those are spent.
     f32* staged = reinterpret_cast<f32*>(shared);
@@ -50,32 +73,38 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     __syncthreads();
     if (warp < 4) {
         hopper.begin();
-        if (TOKENS > 16 && rank == 0)
-            prefetch_addends<T>(problem, tile.batch, token, TOKENS, panel);
+        if (tokens > 16 && rank == 0)
+            prefetch_addends<T>(problem, tile.batch, token, tokens, panel);
         f32 sums[2][TOKENS / 2] = {};
-        pipeline.multiply(sums, 0, panel, steps.y - steps.x, [] {});
+        pipeline.multiply(sums, 0, panel, tokens, steps.y - steps.x, [] {});
         NamedBarrier<128>{1}.sync();
-        stage_tokens<Format, 0, TOKENS>(staged, sums);
+        each_chunk_of<TOKENS>(tokens, [&]<int FIRST>() {
+            stage_tokens<Format, FIRST>(staged + FIRST * STAGED_PITCH, sums);
+        });
+        if (hopper.relaxed) cluster::arrive();
+        else cluster::arrive_releasing();
     } else if (warp == 4) {
-        pipeline.fill(tile.batch, token, panel, steps.x, steps.y, 0, true);
+        cluster::arrive();
+        pipeline.fill(tile, panel, steps.x, steps.y, 0, true);
+        // The next kernel's early loads then fill the time in which memory would be idle.
+        hopper.admit_next();
     } else {
+        cluster::arrive();
+        if (!Format::SETTLED) prefetch_weights<T>(hopper, tile, steps, threadIdx.x - 160);
         hopper.begin();
     }
 
     // The last warps have been idle, so they get the first rows and have their addends at hand.
-    const int first = 4 * ((7 - warp) * problem.splits + rank), stride = 4 * 8 * problem.splits;
-    const int tokens = min(TOKENS, problem.m - token);
+    const Seat seat(problem.splits == 1 && problem.epilogue.out.row == 1, threadIdx.x ^ 224);
+    const int first = seat.row * problem.splits + 4 * rank, stride = 4 * 8 * problem.splits;
     by_plainness(problem, [&](auto plain) {
-        const StagedPanel<T, 4, plain.value> output(problem, tile.batch, panel);
+        const StagedPanel<T, 4, plain.value> output(problem, tile.batch, panel, seat.feature);
         const auto start = [&](int row) {
             return output.start(row < tokens ? token + row : problem.m);
         };
         auto started = start(first);
-        __syncthreads();
+        cluster::wait();
         if (problem.splits > 1) {
-            cluster::release_shared();
-            cluster::arrive();
-            cluster::wait();
             for (int row = first; row < tokens; row += stride) {
                 gather_rows(staged + row * STAGED_PITCH, problem.splits);
             }

@@ -12,10 +12,11 @@ struct HopperProblem {
     // With shorter boxes, for the last rows: the copy engine is slow at rows that do not exist.
     TensorMap x_edge_map, weight_edge_maps[2];
     Problem problem;
-    // Steps along K.
-    int steps;
-    // 2 if a cluster of two blocks shares its tokens, else 1.
-    int sharers;
+    // Steps along K, and a tile's tokens: a multiple of 16.
+    int steps, tokens;
+    int stage_bytes;
+    // 2 if a pair of blocks shares an operand, else 1; and whether that is the weights or x.
+    int sharers, shares_weights;
     // Whether memory runs across K, along tokens or features.
     int x_across, weights_across;
     // Chunks of output that each warpgroup has room for, and whether the copy engine moves them.
@@ -25,9 +26,15 @@ struct HopperProblem {
     int independent;
     // Whether no other block reads the same weights.
     int weights_once;
+    // Steps of weights that a cluster asks L2 for while the kernel before it ends.
+    int lead, relaxed;
 
     DEVICE void begin() const {
-        if (!independent) wait_for_earlier_kernels();
+        if (!independent) asm volatile("griddepcontrol.wait;" ::: "memory");
+    }
+    // After `begin`. The next kernel starts once a thread of every block has come here.
+    DEVICE void admit_next() const {
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
     }
     // A kernel ends only after those before it, since the next one waits for it alone.
     DEVICE void end() const {
@@ -48,6 +55,8 @@ struct Step {
     // What `Format::fetch` gave for the slab.
     uint32_t fetched;
     int panel;
+    // A register that the slab's product may read while it is in flight.
+    uint32_t* held;
 };
 
 template <class T>
@@ -56,13 +65,14 @@ struct Dense {
     using Output = T;
     using Parameters = HopperProblem;
     static constexpr int SLAB_BYTES = SLAB * 128, STEP = 128 / sizeof(T);
-    static constexpr bool MAY_CROSS = sizeof(T) == 2;
+    // Whether the weights, and x, may run across K.
+    static constexpr bool MAY_CROSS = sizeof(T) == 2, X_MAY_CROSS = MAY_CROSS;
     // Whether a product in flight reads registers besides its sums.
     static constexpr bool OWNS_REGISTERS = false;
     // Whether the weights are complete before the kernel starts, however early that is.
     static constexpr bool SETTLED = false;
-    // Steps after which the sums must leave the tensor cores, if any.
-    static constexpr int DRAIN = 0;
+    // Whether three stages make a step, as `Parts` has it.
+    static constexpr bool IN_PARTS = false;
     // A warp's rows of a slab start at `first_row` of the panel and lie `SPREAD` apart.
     static constexpr int SPREAD = 1;
 
@@ -89,18 +99,18 @@ struct Dense {
     static DEVICE int bytes(Source from) { return from.bytes; }
 
     static DEVICE void load(const HopperProblem& hopper, uint32_t to, Source from, int step,
-                            Mbarrier landed, auto... policy) {
+                            Mbarrier landed, auto... manner) {
         const bool across = MAY_CROSS && hopper.weights_across;
         tma::load(to, *from.map,
                   {across ? from.row : step * STEP, across ? step * STEP : from.row, from.batch},
-                  landed, policy...);
+                  landed, manner...);
     }
 
     // Reads ahead from a slab in shared memory, for thread `thread` of the warpgroup.
     static DEVICE uint32_t fetch(uint32_t, int) { return 0; }
 
-    template <bool WEIGHTS_ACROSS, bool X_ACROSS, int SUMS>
-    static DEVICE void issue(const HopperProblem&, f32 (&sums)[SUMS], int, Step step) {
+    template <int WIDTH, bool WEIGHTS_ACROSS, bool X_ACROSS>
+    static DEVICE void issue(const HopperProblem&, f32* sums, int, Step step) {
         // Descriptors count 16 bytes: a quarter step is 32 bytes along a row, or 16 rows.
         constexpr int A_STRIDE = WEIGHTS_ACROSS ? 128 : 2, B_STRIDE = X_ACROSS ? 128 : 2;
         const uint64_t a = wgmma::descriptor<128>(step.base, step.slab);
@@ -108,7 +118,7 @@ struct Dense {
         wgmma::fence();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            wgmma::Shape<2 * SUMS>::template multiply<T, wgmma::DENSE, WEIGHTS_ACROSS, X_ACROSS>(
+            wgmma::Shape<WIDTH>::template multiply<T, wgmma::DENSE, WEIGHTS_ACROSS, X_ACROSS>(
                 sums, a + i * A_STRIDE, b + i * B_STRIDE, {}, step.keep || i > 0);
         }
     }
@@ -128,27 +138,30 @@ struct Sparse : Dense<T> {
     }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, auto... policy) {
-        tma::load(to, from + int64_t{step} * SLAB_BYTES, SLAB_BYTES, landed, policy...);
+                            Mbarrier landed, auto... manner) {
+        tma::load(to, from + int64_t{step} * SLAB_BYTES, SLAB_BYTES, landed, manner...);
     }
 
     static DEVICE uint32_t fetch(uint32_t slab, int thread) {
         return load_shared(slab + Packed24<T>::VALUE_BYTES + 4 * thread);
     }
 
-    template <bool, bool, int SUMS>
-    static DEVICE void issue(const HopperProblem& hopper, f32 (&sums)[SUMS], int, Step step) {
-        using Shape = wgmma::Shape<2 * SUMS>;
+    template <int WIDTH, bool, bool X_ACROSS>
+    static DEVICE void issue(const HopperProblem& hopper, f32* sums, int, Step step) {
+        using Shape = wgmma::Shape<WIDTH>;
         // A real instruction, so that the fetch does not land in a register that is still in use.
-        uint4 metadata = {};
-        asm volatile("prmt.b32 %0, %1, %1, %2;"
-                     : "=r"(metadata.x)
+        // Unless it also reads the old value, ptxas keeps one register per loop for the whole
+        // kernel.
+        asm volatile("prmt.b32 %0, %1, %0, %2;"
+                     : "+r"(*step.held)
                      : "r"(step.fetched), "r"(hopper.problem.splits > 0 ? 0x3210 : 0));
+        const uint4 metadata = {*step.held};
         const uint64_t a = wgmma::descriptor<64>(step.base, step.slab);
         const uint64_t b = wgmma::descriptor<128>(step.base, step.x);
         wgmma::fence();
-        Shape::template multiply<T, wgmma::SPARSE, 0, false>(sums, a, b, metadata, step.keep);
-        Shape::template multiply<T, wgmma::SPARSE, 1, false>(sums, a + 2, b + 4, metadata, true);
+        Shape::template multiply<T, wgmma::SPARSE, 0, X_ACROSS>(sums, a, b, metadata, step.keep);
+        Shape::template multiply<T, wgmma::SPARSE, 1, X_ACROSS>(
+            sums, a + 2, b + (X_ACROSS ? 256 : 4), metadata, true);
     }
 };
 
@@ -160,7 +173,7 @@ struct Shifted : Dense<T> {
     using Parameters = ShiftedProblem;
     static constexpr int ROW_BYTES = 144, CLASS_BYTES = 16 * ROW_BYTES,
                          SLAB_BYTES = 4 * CLASS_BYTES;
-    static constexpr bool MAY_CROSS = false, OWNS_REGISTERS = true;
+    static constexpr bool MAY_CROSS = false, X_MAY_CROSS = false, OWNS_REGISTERS = true;
     static constexpr int SPREAD = 8;
 
     static DEVICE int first_row(int half, int warp) { return 4 * half + warp; }
@@ -178,15 +191,15 @@ struct Shifted : Dense<T> {
     }
 
     static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, auto... policy) {
+                            Mbarrier landed, auto... manner) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             tma::load(to + i * CLASS_BYTES, from.map[i], {step * 64, from.row, from.batch}, landed,
-                      policy...);
+                      manner...);
     }
 
-    template <bool, bool, int SUMS>
-    static DEVICE void issue(const HopperProblem& hopper, f32 (&sums)[SUMS], int half, Step step) {
+    template <int WIDTH, bool, bool>
+    static DEVICE void issue(const HopperProblem& hopper, f32* sums, int half, Step step) {
         const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
         const Strided& weights = hopper.problem.weights[0];
         const int early =
@@ -208,27 +221,22 @@ struct Shifted : Dense<T> {
         wgmma::fence();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            wgmma::Shape<2 * SUMS>::template multiply<T, wgmma::FROM_REGISTERS, 0, false>(
+            wgmma::Shape<WIDTH>::template multiply<T, wgmma::FROM_REGISTERS, 0, false>(
                 sums, 0, b + 2 * i, a[i], step.keep || i > 0);
         }
     }
 };
 
-// f32 as three bf16 parts, stored side by side for each 64 columns. Six steps multiply the pairs of
-// parts that matter, smallest first. Tensor cores truncate as they add, so the sum then leaves
-// them.
+// f32 as three bf16 parts, stored side by side for each 64 columns. A stage holds one part of both
+// operands, in the order in which `Pipeline::multiply_parts` is done with them.
 struct Parts : Dense<bf16> {
     using Output = f32;
-    static constexpr bool MAY_CROSS = false;
-    static constexpr int DRAIN = 6;
+    static constexpr bool MAY_CROSS = false, X_MAY_CROSS = false, IN_PARTS = true;
 
-    static DEVICE int column(uint32_t step, uint32_t parts) {
-        return (step / 6 * 3 + (parts >> step % 6 * 4 & 3)) * STEP;
-    }
-    static DEVICE int x_column(int step) { return column(step, 0x001102); }
+    static DEVICE int x_column(uint32_t stage) { return (stage / 3 * 3 + (stage + 2) % 3) * STEP; }
 
-    static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int step,
-                            Mbarrier landed, auto... policy) {
-        tma::load(to, *from.map, {column(step, 0x010120), from.row, from.batch}, landed, policy...);
+    static DEVICE void load(const HopperProblem&, uint32_t to, Source from, int stage,
+                            Mbarrier landed, auto... manner) {
+        tma::load(to, *from.map, {x_column(stage), from.row, from.batch}, landed, manner...);
     }
 };

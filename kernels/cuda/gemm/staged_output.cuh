@@ -72,6 +72,7 @@ class Patch {
         };
         finish_values<T>(epilogue, values, c_term, gates, residual);
         by_type(epilogue.wide_out, [&]<class Stored>(Stored) {
+            if (!PLAIN && ROWS == 4 && store_columns<Stored>(started.token, values)) return;
             each_element<Stored, ROWS>(epilogue.out, started.token, [&](int r, int c, Stored& out) {
                 out = narrow<Stored>(values[r][c]);
             });
@@ -113,6 +114,24 @@ class Patch {
         else visit(false);
     }
 
+    // Stores each feature's tokens at once, if they are adjacent and aligned.
+    template <class Stored>
+    DEVICE bool store_columns(int token, const Sum (&values)[ROWS][COLUMNS]) const {
+        using Column = Vector<Stored, ROWS>;
+        const Strided& out = epilogue.out;
+        Stored* first = out.at<Stored>(batch, token, feature);
+        if (out.row != 1 || problem.m - token < ROWS ||
+            (size_t(first) | out.column * sizeof(Stored)) % alignof(Column) != 0) {
+            return false;
+        }
+        each_of<COLUMNS, 1>([&](int c, int) {
+            Column column;
+            each_of<ROWS, 1>([&](int r, int) { column.at[r] = narrow<Stored>(values[r][c]); });
+            if (32 * c < features) *reinterpret_cast<Column*>(first + 32 * c * out.column) = column;
+        });
+        return true;
+    }
+
     template <class Stored, int HEIGHT>
     DEVICE void fetch(const Strided& matrix, int token, Sum (&raw)[HEIGHT][COLUMNS]) const {
         each_element<Stored, HEIGHT>(matrix, token, [&](int r, int c, Stored& value) {
@@ -129,19 +148,33 @@ class Patch {
     }
 };
 
+// A thread's four tokens and first feature. Where the output runs `across` its rows, a warp takes
+// 16 tokens of a few features instead.
+struct Seat {
+    int row, feature;
+
+    DEVICE Seat(bool across, int thread)
+        : row(4 * (across ? thread / 128 * 4 + thread % 4 : thread / 32)),
+          feature(across ? thread % 128 / 4 : thread % 32) {}
+};
+
 // A warp's view of a panel whose sums are staged.
 template <class T, int ROWS, bool PLAIN>
 struct StagedPanel : Patch<T, ROWS, 4, PLAIN> {
     using Base = Patch<T, ROWS, 4, PLAIN>;
 
-    DEVICE StagedPanel(const Problem& problem, int batch, int panel)
-        : Base(problem, batch, panel * problem.panel_features() + threadIdx.x % 32,
-               min(problem.n, (panel + 1) * problem.panel_features())) {}
+    // This thread's first feature in the panel.
+    int place;
+
+    DEVICE StagedPanel(const Problem& problem, int batch, int panel, int place = threadIdx.x % 32)
+        : Base(problem, batch, panel * problem.panel_features() + place,
+               min(problem.n, (panel + 1) * problem.panel_features())),
+          place(place) {}
 
     // `rows` points at the first of the started tokens.
     DEVICE void finish(const typename Base::Started& started, const Accumulator<T>* rows) const {
         Base::finish(started, [&](int r, int c, bool gating) {
-            return rows[r * STAGED_PITCH + threadIdx.x % 32 + (32 * c ^ (gating ? SLAB : 0))];
+            return rows[r * STAGED_PITCH + place + (32 * c ^ (gating ? SLAB : 0))];
         });
     }
 };

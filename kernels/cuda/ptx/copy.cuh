@@ -38,8 +38,11 @@ DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed, ui
         : "memory");
 }
 
-// Writes the box, and signals the barrier, at the same addresses in both blocks of a cluster.
-DEVICE void load_to_pair(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed) {
+// Has a load write its data, and signal its barrier, at the same addresses in both blocks of a
+// cluster.
+struct ToPair {};
+
+DEVICE void load(uint32_t to, const TensorMap& map, int3 at, Mbarrier landed, ToPair) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -63,9 +66,12 @@ DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed, uint
         : "memory");
 }
 
-DEVICE void prefetch(const TensorMap& map, int3 at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(at.x), "r"(at.y), "r"(at.z));
+DEVICE void load(uint32_t to, const void* from, int bytes, Mbarrier landed, ToPair) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(landed.address), "h"(uint16_t{3})
+        : "memory");
 }
 
 // Shows this thread's stores to shared memory to the copy engine.

@@ -49,10 +49,8 @@ namespace cluster {
 // Orders no memory: the default form waits for the whole device to see this thread's stores.
 DEVICE void arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-// Before `arrive`, shows this thread's stores to its block's shared memory to the cluster.
-DEVICE void release_shared() {
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-}
+// Also shows this thread's stores to the blocks that wait.
+DEVICE void arrive_releasing() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 
 DEVICE void wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

@@ -44,30 +44,36 @@ struct Shape;
     "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define WGMMA_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define WGMMA_SUMS_16 WGMMA_EIGHT(0)
-#define WGMMA_NAMES_32 WGMMA_NAMES_16 \
-    ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define WGMMA_NAMES_32 WGMMA_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define WGMMA_SUMS_32 WGMMA_SUMS_16, WGMMA_EIGHT(8)
-#define WGMMA_NAMES_64 WGMMA_NAMES_32 \
-    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define WGMMA_SUMS_64 WGMMA_SUMS_32, WGMMA_EIGHT(16), WGMMA_EIGHT(24)
-#define WGMMA_NAMES_96 WGMMA_NAMES_64 \
-    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define WGMMA_SUMS_96 WGMMA_SUMS_64, WGMMA_EIGHT(32), WGMMA_EIGHT(40)
-#define WGMMA_NAMES_128 WGMMA_NAMES_96 \
-    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA_SUMS_128 WGMMA_SUMS_96, WGMMA_EIGHT(48), WGMMA_EIGHT(56)
-#define WGMMA_NAMES_160 WGMMA_NAMES_128 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define WGMMA_SUMS_160 WGMMA_SUMS_128, WGMMA_EIGHT(64), WGMMA_EIGHT(72)
-#define WGMMA_NAMES_192 WGMMA_NAMES_160 \
-    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define WGMMA_SUMS_192 WGMMA_SUMS_160, WGMMA_EIGHT(80), WGMMA_EIGHT(88)
-#define WGMMA_NAMES_224 WGMMA_NAMES_192 \
-    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define WGMMA_SUMS_224 WGMMA_SUMS_192, WGMMA_EIGHT(96), WGMMA_EIGHT(104)
-#define WGMMA_NAMES_256 WGMMA_NAMES_224 \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define WGMMA_SUMS_256 WGMMA_SUMS_224, WGMMA_EIGHT(112), WGMMA_EIGHT(120)
+#define WGMMA_NAMES_48 WGMMA_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define WGMMA_SUMS_48 WGMMA_SUMS_32, WGMMA_EIGHT(16)
+#define WGMMA_NAMES_64 WGMMA_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define WGMMA_SUMS_64 WGMMA_SUMS_48, WGMMA_EIGHT(24)
+#define WGMMA_NAMES_80 WGMMA_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define WGMMA_SUMS_80 WGMMA_SUMS_64, WGMMA_EIGHT(32)
+#define WGMMA_NAMES_96 WGMMA_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define WGMMA_SUMS_96 WGMMA_SUMS_80, WGMMA_EIGHT(40)
+#define WGMMA_NAMES_112 WGMMA_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define WGMMA_SUMS_112 WGMMA_SUMS_96, WGMMA_EIGHT(48)
+#define WGMMA_NAMES_128 WGMMA_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA_SUMS_128 WGMMA_SUMS_112, WGMMA_EIGHT(56)
+#define WGMMA_NAMES_144 WGMMA_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define WGMMA_SUMS_144 WGMMA_SUMS_128, WGMMA_EIGHT(64)
+#define WGMMA_NAMES_160 WGMMA_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define WGMMA_SUMS_160 WGMMA_SUMS_144, WGMMA_EIGHT(72)
+#define WGMMA_NAMES_176 WGMMA_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define WGMMA_SUMS_176 WGMMA_SUMS_160, WGMMA_EIGHT(80)
+#define WGMMA_NAMES_192 WGMMA_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define WGMMA_SUMS_192 WGMMA_SUMS_176, WGMMA_EIGHT(88)
+#define WGMMA_NAMES_208 WGMMA_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define WGMMA_SUMS_208 WGMMA_SUMS_192, WGMMA_EIGHT(96)
+#define WGMMA_NAMES_224 WGMMA_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define WGMMA_SUMS_224 WGMMA_SUMS_208, WGMMA_EIGHT(104)
+#define WGMMA_NAMES_240 WGMMA_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define WGMMA_SUMS_240 WGMMA_SUMS_224, WGMMA_EIGHT(112)
+#define WGMMA_NAMES_256 WGMMA_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA_SUMS_256 WGMMA_SUMS_240, WGMMA_EIGHT(120)
 
 #define WGMMA_ISSUE(N, OPERATION, KEEP, OPERANDS)                                                 \
     asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0;\n"                            \
@@ -93,8 +99,7 @@ struct Shape;
     template <>                                                                                   \
     struct Shape<N> {                                                                             \
         template <class T, Form FORM, int A_FLAG, bool B_ACROSS>                                  \
-        static DEVICE void multiply(f32 (&sums)[N / 2], uint64_t a, uint64_t b, uint4 held,       \
-                                    bool keep) {                                                  \
+        static DEVICE void multiply(f32* sums, uint64_t a, uint64_t b, uint4 held, bool keep) {   \
             if constexpr (std::is_same_v<T, f16>) {                                               \
                 WGMMA_16_BIT(N, "f16", A, B, KEEP, FLAG, ACROSS, METADATA, HELD);                 \
             } else if constexpr (std::is_same_v<T, bf16>) {                                       \
@@ -108,11 +113,19 @@ struct Shape;
 
 WGMMA_SHAPE(16, "%8", "%9", "%10", "%11", "%12", "%13", "%13,%14,%15,%16")
 WGMMA_SHAPE(32, "%16", "%17", "%18", "%19", "%20", "%21", "%21,%22,%23,%24")
+WGMMA_SHAPE(48, "%24", "%25", "%26", "%27", "%28", "%29", "%29,%30,%31,%32")
 WGMMA_SHAPE(64, "%32", "%33", "%34", "%35", "%36", "%37", "%37,%38,%39,%40")
+WGMMA_SHAPE(80, "%40", "%41", "%42", "%43", "%44", "%45", "%45,%46,%47,%48")
 WGMMA_SHAPE(96, "%48", "%49", "%50", "%51", "%52", "%53", "%53,%54,%55,%56")
+WGMMA_SHAPE(112, "%56", "%57", "%58", "%59", "%60", "%61", "%61,%62,%63,%64")
 WGMMA_SHAPE(128, "%64", "%65", "%66", "%67", "%68", "%69", "%69,%70,%71,%72")
+WGMMA_SHAPE(144, "%72", "%73", "%74", "%75", "%76", "%77", "%77,%78,%79,%80")
 WGMMA_SHAPE(160, "%80", "%81", "%82", "%83", "%84", "%85", "%85,%86,%87,%88")
+WGMMA_SHAPE(176, "%88", "%89", "%90", "%91", "%92", "%93", "%93,%94,%95,%96")
 WGMMA_SHAPE(192, "%96", "%97", "%98", "%99", "%100", "%101", "%101,%102,%103,%104")
+WGMMA_SHAPE(208, "%104", "%105", "%106", "%107", "%108", "%109", "%109,%110,%111,%112")
+WGMMA_SHAPE(224, "%112", "%113", "%114", "%115", "%116", "%117", "%117,%118,%119,%120")
+WGMMA_SHAPE(240, "%120", "%121", "%122", "%123", "%124", "%125", "%125,%126,%127,%128")
 WGMMA_SHAPE(256, "%128", "%129", "%130", "%131", "%132", "%133", "%133,%134,%135,%136")
 // clang-format on
 

@@ -3,8 +3,8 @@
 use sparsefuse_core::{Error, Result};
 
 use super::cost;
-use super::kernels::{self, Family, Kernel};
-use super::plan::{Plan, Schedule};
+use super::kernels::{self, Family, Kernel, Variant};
+use super::plan::{Plan, Schedule, Shared};
 use super::warp_tiles::{Shares, WARPS};
 use super::work::{Cut, Work};
 use crate::device::Facts;
@@ -24,7 +24,7 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
     for_each_plan(work, facts, wanted, |plan| {
         let (preparation, product) =
             (cost::preparation(&plan, work, facts), cost::product(&plan, work, facts));
-        whole.offer(preparation + product, Schedule { main: plan, tail: None });
+        whole.offer(preparation + product, Schedule { main: plan, tail: None, exact: None });
         if product > LEAST_TIME_TO_DIVIDE {
             // Planning every tail would cost more than it saves, so first guess at a slower rate.
             for (best, cut) in divided.iter_mut().zip(cuts_after_whole_rounds(&plan, work, facts)) {
@@ -46,20 +46,21 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
             if (tail.x, tail.weights, in_parts(tail)) == (main.x, main.weights, in_parts(main)) {
                 whole.offer(
                     head + cost::product(&tail, &rest, facts),
-                    Schedule { main, tail: Some((cut, tail)) },
+                    Schedule { main, tail: Some((cut, tail)), exact: None },
                 );
             }
         });
     }
-    whole.choice.ok_or_else(|| {
+    let schedule = whole.choice.ok_or_else(|| {
         let kernel = forced.unwrap_or("any CUDA kernel");
         let (form, [m, n, k]) = (if work.sparse { "2:4" } else { "dense" }, work.extents());
         Error::Unsupported(format!("{kernel} on {form} {} of {m} x {n} x {k}", work.dtype))
-    })
+    })?;
+    let in_parts = schedule.main.kernel.family == Family::Parts;
+    Ok(Schedule { exact: in_parts.then(|| exact_f32(work, facts)).flatten(), ..schedule })
 }
 
-/// The plan for f32 operands that turn out not to split into parts.
-pub(super) fn exact_f32(work: &Work, facts: &Facts) -> Option<Plan> {
+fn exact_f32(work: &Work, facts: &Facts) -> Option<Plan> {
     let mut best = Cheapest::default();
     let wanted = |kernel: &Kernel| matches!(kernel.family, Family::Wide | Family::Fma);
     for_each_plan(work, facts, wanted, |plan| best.offer(cost::product(&plan, work, facts), plan));
@@ -93,14 +94,14 @@ fn cuts_after_whole_rounds(plan: &Plan, work: &Work, facts: &Facts) -> [Option<(
         return [None; 2];
     }
     let ([m, n, _], [down, across]) = (work.extents(), plan.grid(work));
-    let round = facts.multiprocessors as usize / plan.sharers;
+    let round = facts.multiprocessors as usize / plan.sharers();
     let tiles = down * across / round * round;
     let features = plan.weight_rows() / work.problem.sources();
     let cut = |at: usize, extent: usize, cut: fn(usize) -> Cut| {
         (0 < at && at < extent).then(|| (cut(at), at as f32 / extent as f32))
     };
     [
-        cut(tiles / across * plan.kernel.tokens, m, Cut::Tokens),
+        cut(tiles / across * plan.tokens(), m, Cut::Tokens),
         cut(tiles / down * features, n, Cut::Features),
     ]
 }
@@ -109,7 +110,8 @@ fn cuts_after_whole_rounds(plan: &Plan, work: &Work, facts: &Facts) -> [Option<(
 fn is_worth_costing(kernel: &Kernel, work: &Work, facts: &Facts) -> bool {
     let [m, _, k] = work.extents();
     match kernel.family {
-        _ if kernel.shifted && work.problem.weights[0].has_aligned_rows(8, 2) => false,
+        _ if kernel.is_shifted() && work.problem.weights[0].has_aligned_rows(8, 2) => false,
+        _ if kernel.variant == Variant::Staged && work.suits_boxes() => false,
         Family::Mma => facts.capability != (9, 0) || k == 0,
         Family::Parts => k >= LEAST_K_FOR_PARTS,
         Family::Cluster => kernel.tokens < 2 * m.max(16) && 4 * kernel.tokens >= m.min(256),
@@ -157,7 +159,10 @@ fn for_each_sharing(plan: Plan, work: &Work, facts: &Facts, mut visit: impl FnMu
     let fits = |plan: &Plan| plan.tiles(work) < (1 << 31) / plan.splits;
     let split =
         splits.iter().take_while(|&&splits| splits <= most).map(|&splits| Plan { splits, ..plan });
-    let shared = plan.kernel.family.is_persistent().then_some(Plan { sharers: 2, ..plan });
+    let shared = [Shared::X, Shared::Weights]
+        .into_iter()
+        .filter(|_| plan.kernel.family.is_persistent())
+        .map(|operand| Plan { shared: Some(operand), ..plan });
     split.chain(shared).filter(fits).for_each(&mut visit);
 }
 
@@ -256,7 +261,7 @@ mod tests {
 
     #[test]
     fn odd_rows_are_shifted_for_few_tokens_and_copied_for_many() {
-        assert!(on_h100(DType::F16, false, [16, 4097, 4099]).main.kernel.shifted);
+        assert!(on_h100(DType::F16, false, [16, 4097, 4099]).main.kernel.is_shifted());
         assert_eq!(on_h100(DType::F16, false, [4095, 4097, 4099]).main.weights, Access::Repacked);
     }
 

@@ -105,7 +105,7 @@ fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
     let work_per_panel = if sparse { (tokens + hopper::SPARSE_TOKENS) / 2.0 } else { tokens };
     // Wider instructions and shared loads draw less power.
     let thrift = if kernel.has_single_slabs() { 0.97 } else { 1.0 }
-        * if plan.sharers > 1 { 0.99 } else { 1.0 };
+        * if plan.sharers() > 1 { 0.99 } else { 1.0 };
     let math =
         rows / PANEL as f32 * work_per_panel * hopper::MATH * thrift * (1.0 + hopper::HEAT * busy);
     let requests = |matrix: &Strided, access| match access == Access::Repacked
@@ -115,15 +115,16 @@ fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
         false => hopper::STRADDLING,
     };
     let weights = rows * if sparse { 0.56 } else { 1.0 };
-    let weight_requests = match (sparse, kernel.shifted) {
+    let weight_requests = match (sparse, kernel.is_shifted()) {
         (true, _) => 1.0,
         (_, true) => hopper::SHIFTED,
         _ => requests(&work.problem.weights[0], plan.weights),
     };
-    let x_requests = if plan.sharers > 1 { 0.9 } else { requests(&work.problem.x, plan.x) };
+    let x_requests = if plan.sharers() > 1 { 0.9 } else { requests(&work.problem.x, plan.x) };
     let from_l2 = hopper::L2_PER_ROW * busy * (weights * weight_requests + tokens * x_requests);
-    let shifting = if kernel.shifted { hopper::SHIFTED } else { 1.0 };
+    let shifting = if kernel.is_shifted() { hopper::SHIFTED } else { 1.0 };
     let intake = hopper::INTAKE_PER_ROW * (weights * shifting + tokens);
+    let math = if kernel.family == Family::Parts { 2.0 * math } else { math };
     bound(math, intake.max(from_l2).max(hopper::SHORTEST_STEP))
 }
 
@@ -147,11 +148,11 @@ fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
 
 fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     let (kernel, tiles) = (plan.kernel, plan.tiles(work));
-    let round = (facts.multiprocessors as usize / plan.sharers).max(1);
+    let round = (facts.multiprocessors as usize / plan.sharers()).max(1);
     let rounds = tiles.div_ceil(round) as f32;
     let tile =
         plan.steps(work) as f32 * hopper_step(plan, work, tiles as f32 / round as f32 / rounds);
-    let per_token = match plan.is_boxed(work) {
+    let per_token = match plan.kernel.is_boxed() {
         false => hopper::STAGED,
         true if kernel.tokens > 160 && !kernel.has_single_slabs() => hopper::CRAMPED,
         true => hopper::BOXED,
@@ -169,7 +170,7 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     };
     (
         (rounds - 1.0) * (round + hopper::PER_TILE) + tile,
-        epilogue + 400.0 * (plan.sharers - 1) as f32,
+        epilogue + 400.0 * (plan.sharers() - 1) as f32,
     )
 }
 

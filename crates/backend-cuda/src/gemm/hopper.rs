@@ -3,7 +3,7 @@
 use sparsefuse_core::Result;
 
 use super::parameters::{HopperProblem, Problem, ShiftedProblem, Strided};
-use super::plan::{Access, Plan, SharedMemory};
+use super::plan::{Access, Plan, Shared, SharedMemory};
 use super::tensor_map::TensorMap;
 use super::work::Work;
 
@@ -36,23 +36,34 @@ pub(super) fn parameters(
             })
         };
     let [x_map, x_edge_map] =
-        operand_maps(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers)?;
+        operand_maps(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers_of(Shared::X))?;
+    let weights_once = m <= plan.kernel.tokens && batches == 1;
+    // Together, about what memory delivers between two kernels' main loops.
+    let lead = match plan.tiles(work) * plan.splits {
+        _ if !weights_once || plan.weights != Access::Direct => 0,
+        ..=128 => 8,
+        _ => 4,
+    };
     let mut hopper = HopperProblem {
         x_map,
         x_edge_map,
         problem,
         steps: plan.steps(work) as u32,
-        sharers: plan.sharers as u32,
+        tokens: plan.kernel.tokens as u32,
+        stage_bytes: plan.stage_bytes(work) as u32,
+        sharers: plan.sharers() as u32,
+        shares_weights: (plan.shared == Some(Shared::Weights)).into(),
         x_across: (plan.x == Access::Across).into(),
         weights_across: (plan.weights == Access::Across).into(),
         buffers: shared.buffers as u32,
-        boxed: plan.is_boxed(work).into(),
+        boxed: plan.kernel.is_boxed().into(),
         independent: independent.into(),
-        weights_once: (m <= plan.kernel.tokens && batches == 1).into(),
+        weights_once: weights_once.into(),
+        lead,
         ..HopperProblem::default()
     };
     let mut row_class_maps = [TensorMap::default(); 8];
-    if plan.kernel.shifted {
+    if plan.kernel.is_shifted() {
         for (class, map) in row_class_maps.iter_mut().enumerate() {
             *map = TensorMap::row_class(&problem.weights[0], [batches, n, k], class)?;
         }
@@ -63,7 +74,7 @@ pub(super) fn parameters(
         }
     }
     if hopper.boxed != 0 {
-        let output_map = |matrix| TensorMap::new(matrix, [batches, m, n], size, 32);
+        let output_map = |matrix| TensorMap::new(matrix, [batches, m, n], size, 16);
         hopper.out_map = output_map(&problem.epilogue.out)?;
         hopper.addend_map = work.addend().map(output_map).transpose()?.unwrap_or_default();
     }

@@ -70,36 +70,59 @@ impl Family {
 /// A family at one tile size. The images hold it for each type and form of weights that it takes.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Kernel {
-    /// Also the start of its symbols, which end in the form and the type.
     pub name: &'static str,
+    /// The start of its symbols, which end in the form and the type. Hopper's kernels take their
+    /// tokens at run time, so several sizes share one.
+    pub symbol: &'static str,
     pub family: Family,
     /// Rows of weights in a block's tile.
     pub rows: usize,
     pub tokens: usize,
-    /// Whether it takes dense weights whose rows start at any element.
-    pub shifted: bool,
+    pub variant: Variant,
 }
 
+/// The layouts that a Hopper kernel is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Variant {
+    Usual,
+    /// Dense weights whose rows start at any element.
+    Shifted,
+    /// Outputs that the copy engine cannot move.
+    Staged,
+}
+
+/// Each line is a family, its name, any symbol and variant that its sizes share, and those sizes.
 macro_rules! kernels {
-    ($($family:ident $name:literal $rows:literal x $($tokens:literal)*;)*) => {
-        &[$($(Kernel {
-            name: concat!($name, "_", $rows, "x", $tokens),
+    (@one $family:ident $name:expr, [$($symbol:literal $variant:ident)?] $rows:literal $tokens:literal) => {
+        Kernel {
+            name: $name,
+            symbol: [$($symbol,)? $name][0],
             family: Family::$family,
             rows: $rows,
             tokens: $tokens,
-            shifted: matches!($name.as_bytes(), [b's', b'h', b'i', b'f', b't', ..]),
-        },)*)*]
+            variant: [$(Variant::$variant,)? Variant::Usual][0],
+        }
+    };
+    (@line $family:ident $name:literal $shared:tt $rows:literal $($tokens:literal)*) => {
+        &[$(kernels!(@one $family concat!($name, "_", $rows, "x", $tokens), $shared $rows $tokens)),*]
+    };
+    ($($family:ident $name:literal $(as $symbol:literal $variant:ident,)? $rows:literal x $($tokens:literal)*;)*) => {
+        &[$(kernels!(@line $family $name [$($symbol $variant)?] $rows $($tokens)*)),*]
     };
 }
 
-static KERNELS: &[Kernel] = kernels! {
-    Cluster "cluster" 128 x 16 32 64 128;
-    Turns "turns" 128 x 64 128 160 192;
-    Joint "joint" 256 x 128 160 192;
-    Joint "joint" 128 x 128 192 256;
-    Cluster "shifted_cluster" 128 x 16 64 128;
-    Parts "parts" 256 x 32 64 96;
-    Tf32 "tf32" 128 x 64 128;
+static KERNELS: &[&[Kernel]] = kernels! {
+    Cluster "cluster" as "small_cluster" Usual, 128 x 16 32 48 64;
+    Cluster "cluster" as "cluster" Usual, 128 x 80 96 112 128 160 192;
+    Cluster "shifted_cluster" as "small_shifted_cluster" Shifted, 128 x 16 32 64;
+    Cluster "shifted_cluster" as "shifted_cluster" Shifted, 128 x 96 128;
+    Turns "turns" as "turns" Usual, 128 x 64 96 112 128 144 160 176;
+    Joint "joint" as "joint" Usual, 128 x 32 48 64 80 96 112 128 144 160 176 192 208 224 240 256;
+    Joint "joint" as "tall" Usual, 256 x 64 80 96 112 128 144 160 176;
+    Turns "staged_turns" as "staged_turns" Staged, 128 x 32 64 96 112 128;
+    Joint "staged_joint" as "staged_tall" Staged, 256 x 64 96 112 128;
+    Parts "parts" as "parts" Staged, 256 x 32 48 64 80 96;
+    Tf32 "tf32" as "tf32" Staged, 128 x 64 96 128;
     Mma "mma" 128 x 16 64 128;
     Wide "wide" 128 x 32 64 128;
     Wide "wide" 64 x 64;
@@ -112,6 +135,15 @@ static KERNELS: &[Kernel] = kernels! {
 };
 
 impl Kernel {
+    pub fn is_shifted(&self) -> bool {
+        self.variant == Variant::Shifted
+    }
+
+    /// Whether the copy engine moves the output.
+    pub fn is_boxed(&self) -> bool {
+        self.family.is_persistent() && self.variant == Variant::Usual
+    }
+
     /// Whether each warpgroup takes one slab, which leaves no room for the gated form.
     pub fn has_single_slabs(&self) -> bool {
         self.family == Family::Joint && self.rows == PANEL
@@ -132,5 +164,5 @@ impl Kernel {
 /// The kernels that a device can run.
 pub(super) fn on(facts: &Facts) -> impl Iterator<Item = &'static Kernel> + use<> {
     let hopper = facts.capability == (9, 0);
-    KERNELS.iter().filter(move |kernel| hopper || !kernel.needs_hopper())
+    KERNELS.iter().copied().flatten().filter(move |kernel| hopper || !kernel.needs_hopper())
 }

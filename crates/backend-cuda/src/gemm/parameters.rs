@@ -152,13 +152,18 @@ pub(super) struct HopperProblem {
     pub weight_edge_maps: [TensorMap; 2],
     pub problem: Problem,
     pub steps: u32,
+    pub tokens: u32,
+    pub stage_bytes: u32,
     pub sharers: u32,
+    pub shares_weights: u32,
     pub x_across: u32,
     pub weights_across: u32,
     pub buffers: u32,
     pub boxed: u32,
     pub independent: u32,
     pub weights_once: u32,
+    pub lead: u32,
+    pub relaxed: u32,
 }
 
 /// Other Hopper kernels take only the first field, and the driver copies no more.

@@ -36,8 +36,14 @@ pub(super) struct Plan {
     pub weights: Access,
     /// Blocks, or the stream kernel's warps, that share a tile's K.
     pub splits: usize,
-    /// Blocks of a persistent kernel that share their tokens.
-    pub sharers: usize,
+    /// What each pair of a persistent kernel's blocks loads only once.
+    pub shared: Option<Shared>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shared {
+    X,
+    Weights,
 }
 
 /// How a block divides its dynamic shared memory.
@@ -65,9 +71,9 @@ impl Plan {
         };
         let single = work.problem.sources() == 1 && !work.sparse;
         let refuses = (k == 0 && kernel.family.is_hopper())
-            || ((kernel.tokens > 128 || kernel.has_single_slabs()) && !work.suits_boxes())
-            || (kernel.has_single_slabs() && !single)
-            || (kernel.shifted
+            || (kernel.is_boxed() && !work.suits_boxes())
+            || (kernel.has_single_slabs() && work.problem.sources() > 1)
+            || (kernel.is_shifted()
                 && !(single && TensorMap::suits_row_classes(&work.problem.weights[0], n)));
         if !suits || refuses {
             return None;
@@ -89,14 +95,14 @@ impl Plan {
                 _ => Access::Repacked,
             }
         };
-        let may_cross = size == 2 && !work.sparse && !kernel.shifted;
+        let may_cross = size == 2 && !kernel.is_shifted();
         let x = access(&[work.problem.x], m, may_cross && kernel.tokens.is_multiple_of(64));
         let weights = match kernel.family {
             Family::Parts | Family::Tf32 if work.sparse => Access::Repacked,
-            _ if work.sparse || kernel.shifted => Access::Direct,
-            _ => access(work.weights(), n, may_cross),
+            _ if work.sparse || kernel.is_shifted() => Access::Direct,
+            _ => access(work.weights(), n, may_cross && kernel.tokens.is_multiple_of(32)),
         };
-        Some(Self { kernel, x, weights, splits: 1, sharers: 1 })
+        Some(Self { kernel, x, weights, splits: 1, shared: None })
     }
 
     /// Whether the product kernel itself reads 2:4 weights.
@@ -104,16 +110,25 @@ impl Plan {
         work.sparse && self.weights == Access::Direct
     }
 
-    /// Whether the copy engine moves the output.
-    pub fn is_boxed(&self, work: &Work) -> bool {
-        matches!(self.kernel.family, Family::Turns | Family::Joint) && work.suits_boxes()
+    /// The blocks that take a tile together.
+    pub fn sharers(&self) -> usize {
+        1 + usize::from(self.shared.is_some())
+    }
+
+    pub fn sharers_of(&self, operand: Shared) -> usize {
+        1 + usize::from(self.shared == Some(operand))
+    }
+
+    /// Tokens in a tile, over all the blocks that share its weights.
+    pub fn tokens(&self) -> usize {
+        self.kernel.tokens * self.sharers_of(Shared::Weights)
     }
 
     /// Rows of weights in a tile, over all the blocks that share its tokens.
     pub fn weight_rows(&self) -> usize {
         match self.kernel.family {
             Family::Stream => self.kernel.rows / self.splits,
-            _ => self.kernel.rows * self.sharers,
+            _ => self.kernel.rows * self.sharers_of(Shared::X),
         }
     }
 
@@ -122,7 +137,7 @@ impl Plan {
         let [m, n, _] = work.extents();
         // A tile of one output takes both sets of weights.
         let features = self.weight_rows().div_ceil(work.problem.sources());
-        [m.div_ceil(self.kernel.tokens), n.div_ceil(features)]
+        [m.div_ceil(self.tokens()), n.div_ceil(features)]
     }
 
     pub fn tiles(&self, work: &Work) -> usize {
@@ -135,7 +150,7 @@ impl Plan {
         let [.., k] = work.extents();
         match self.kernel.family {
             Family::Cluster | Family::Turns | Family::Joint | Family::Mma => k.div_ceil(64),
-            Family::Parts => k.div_ceil(64) * 6,
+            Family::Parts => k.div_ceil(64) * 3,
             Family::Tf32 => k.div_ceil(32),
             Family::Wide | Family::Fma => k.div_ceil(128 / work.size()),
             Family::Direct => k.div_ceil(warp_tiles::direct_step(self, work.size())),
@@ -149,7 +164,7 @@ impl Plan {
     pub fn stage_bytes(&self, work: &Work) -> usize {
         let slab = if self.reads_sparse(work) {
             block_bytes(2)
-        } else if self.kernel.shifted {
+        } else if self.kernel.is_shifted() {
             64 * 144
         } else {
             64 * 128
@@ -186,13 +201,22 @@ impl Plan {
         };
         match self.kernel.family {
             Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
-                let stages = (share - 4 * BUFFER_BYTES) / stage;
-                ring(stages, ((share - stages * stage) / (2 * BUFFER_BYTES)).min(4))
+                // A buffer for each chunk of a tile spares the epilogue any wait for its addend.
+                let chunk = if self.kernel.has_single_slabs() { 64 } else { 32 };
+                let chunks = if self.kernel.is_boxed() { tokens.div_ceil(chunk) } else { 2 };
+                let stages_beside = |buffers: usize| (share - 2 * buffers * BUFFER_BYTES) / stage;
+                let stages = stages_beside(2).min(stages_beside(chunks).max(5)).min(12);
+                ring(stages, ((share - stages * stage) / (2 * BUFFER_BYTES)).min(chunks.max(2)))
             }
             Family::Cluster => {
                 let useful =
                     self.steps(work).div_ceil(self.splits).max(staged(tokens).div_ceil(stage));
-                ring(useful.max(2).min(share / stage), 0)
+                // Half of the room is for a second block, or for the next kernel's to start in. A
+                // deeper ring is worth more where stages are large or multiprocessors to spare.
+                let blocks = self.tiles(work) * self.splits * if tokens > 32 { 1 } else { 2 };
+                let alone = blocks <= facts.multiprocessors as usize;
+                let room = if alone { facts.shared_bytes as usize - BARRIER_BYTES } else { share };
+                ring(useful.clamp(2, 16).min(room / stage), 0)
             }
             Family::Mma => ring(if tokens == 128 { 3 } else { 4 }, 0),
             Family::Wide | Family::Fma => warp_tiles::shared_memory(self, work, facts),
@@ -217,6 +241,8 @@ pub(super) struct Schedule {
     pub main: Plan,
     /// Takes what lies past the cut, and gets at its operands as `main` does.
     pub tail: Option<(Cut, Plan)>,
+    /// Runs instead, if f32 operands turn out not to split into parts.
+    pub exact: Option<Plan>,
 }
 
 impl fmt::Display for Schedule {
@@ -233,10 +259,13 @@ impl fmt::Display for Schedule {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.kernel.name)?;
-        for (name, count) in [("splits", self.splits), ("sharers", self.sharers)] {
-            if count > 1 {
-                write!(f, " {name}={count}")?;
-            }
+        if self.splits > 1 {
+            write!(f, " splits={}", self.splits)?;
+        }
+        match self.shared {
+            Some(Shared::X) => f.write_str(" shares=a")?,
+            Some(Shared::Weights) => f.write_str(" shares=b")?,
+            None => {}
         }
         for (name, access) in [("a", self.x), ("b", self.weights)] {
             match access {

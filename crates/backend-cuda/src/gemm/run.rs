@@ -7,7 +7,7 @@ use super::parameters::{Problem, Strided};
 use super::plan::{Access, Plan, Schedule};
 use super::repack::Copies;
 use super::work::Work;
-use super::{choice, hopper, warp_tiles};
+use super::{hopper, warp_tiles};
 use crate::call::Call;
 use crate::launch::Launch;
 
@@ -38,7 +38,7 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Resu
 
     // Whether the parts are exact is known only on the device, so both products are queued.
     let facts = call.device.facts();
-    let exact = in_parts.then(|| choice::exact_f32(work, facts)).flatten();
+    let exact = schedule.exact;
     let bytes = copies.bytes.max(exact.map_or(0, |exact| exact.partial_sum_bytes(work, facts)));
     let row_form = copies.row_form();
     if bytes + plan.partial_sum_bytes(work, facts) > 0 {
@@ -87,23 +87,18 @@ fn launch(
     problem.weight_vectors = work.weights().iter().all(vectors).into();
     [problem.tiles, problem.token_tiles, problem.feature_tiles, problem.splits] =
         [tiles, down, across, plan.splits].map(|count| count as u32);
-    problem.band = band(plan, across) as u32;
+    problem.band = band(plan, work, across) as u32;
 
     let form = match plan.reads_sparse(work) {
         _ if family.has_warp_tiles() => "any",
         true => "sparse",
         false => "dense",
     };
-    let (name, form) = plan
-        .kernel
-        .name
-        .strip_prefix("shifted_")
-        .map_or((plan.kernel.name, form), |name| (name, "shifted"));
-    let symbol = format_args!("{name}_{form}_{}", work.dtype);
+    let symbol = format_args!("{}_{form}_{}", plan.kernel.symbol, work.dtype);
     let kernel = call.kernel(family.module(work.dtype), symbol)?;
     let (blocks, threads, cluster) = match family {
         Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
-            (tiles.min(multiprocessors / plan.sharers) * plan.sharers, 384, plan.sharers)
+            (tiles.min(multiprocessors / plan.sharers()) * plan.sharers(), 384, plan.sharers())
         }
         Family::Cluster => (tiles * plan.splits, 256, plan.splits),
         Family::Mma => (tiles * plan.splits, 256, 1),
@@ -134,8 +129,9 @@ fn launch(
 }
 
 /// Feature tiles per band. The tiles in flight then cover about as many features as tokens, which
-/// asks the least of memory. Bands are of even width.
-fn band(plan: &Plan, feature_tiles: usize) -> usize {
-    let widest = if plan.kernel.family == Family::Stream { 1 } else { 2048 / plan.weight_rows() };
+/// asks the least of memory; or more, if L2 holds their weights with ease. Bands are of even width.
+fn band(plan: &Plan, work: &Work, feature_tiles: usize) -> usize {
+    let rows = ((8 << 20) / (work.problem.k as usize * work.size()).max(1)).max(2048);
+    let widest = if plan.kernel.family == Family::Stream { 1 } else { rows / plan.weight_rows() };
     feature_tiles.div_ceil(feature_tiles.div_ceil(widest))
 }
