@@ -25,17 +25,17 @@ from report import Target, Timing, attempt
 DENSE = [(m, 4096, 4096) for m in (1, 64, 256, 1024, 4096, 8192)]
 DENSE += [(m, 14336, 4096) for m in (1, 1024, 8192)]
 DENSE += [(16, 4096, 14336), (16384, 3072, 768), (65536, 256, 256)]
-UNTUNED_DENSE = [(8, 5120, 5120), (48, 11008, 4096), (384, 6144, 2048), (1576, 2304, 768)]
-UNTUNED_DENSE += [(3000, 5120, 13824), (12544, 384, 1536), (2, 28672, 8192), (24, 32000, 2048)]
-UNTUNED_DENSE += [(160, 7168, 7168), (704, 3584, 18944), (6000, 6144, 6144), (40000, 512, 512)]
+UNTUNED_DENSE = [(4, 3584, 18944), (40, 12288, 4096), (448, 5632, 2048), (1970, 3072, 1024)]
+UNTUNED_DENSE += [(2500, 8192, 8192), (10240, 640, 2560), (3, 22016, 8192), (20, 49152, 3072)]
+UNTUNED_DENSE += [(144, 6656, 6656), (640, 4608, 12288), (5000, 7168, 5120), (30000, 768, 640)]
 ODD = [(4095, 4097, 4099), (2048, 50257, 768)]
-UNTUNED_ODD = [(3001, 5003, 2047), (7, 5001, 3003), (100, 6001, 4001), (900, 4099, 1023)]
+UNTUNED_ODD = [(2999, 6001, 1537), (5, 4501, 3501), (120, 7001, 3001), (1100, 3073, 1279)]
 BATCHED = [(512, (64, 64, 64)), (96, (512, 512, 64)), (96, (512, 64, 512)), (4096, (16, 16, 128))]
 
 WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
 SPARSE24 = [(m, n, k) for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 8192)]
 TOKEN_SWEEP = [(m, 14336, 4096) for m in (2, 24, 65, 96, 129, 192, 320, 384, 512, 777, 2048)]
-UNTUNED_SPARSE24 = [(m, 11008, 4096) for m in (4, 40, 600)] + [(m, 5120, 13824) for m in (8, 3000)]
+UNTUNED_SPARSE24 = [(m, 18944, 3584) for m in (3, 48, 720)] + [(m, 3072, 8192) for m in (12, 2500)]
 
 WGPU_LARGE, UNTUNED_WGPU_LARGE = [(4096, 4096, 4096)], [(3000, 5120, 2048)]
 WGPU_FEW_TOKENS = [(m, n, k) for n, k in WEIGHTS[:2] for m in (1, 16)]
@@ -135,7 +135,7 @@ def sparse24(run: Run) -> None:
         copies = run.copies(sparse24_bytes(*shape[1:]))
         return ours, attempt(cusparselt.product, dtype, shape, copies)
 
-    tables = [("bf16", SPARSE24, UNTUNED_SPARSE24), ("f16", SPARSE24[6:12], [])]
+    tables = [("bf16", SPARSE24, UNTUNED_SPARSE24), ("f16", SPARSE24[:18], [])]
     cases = [(table[0], *case) for table in tables for case in run.products("cuda 2:4", *table)]
     for dtype, name, shape, untuned in cases:
         m, (ours, peer) = shape[0], layer(dtype, shape)

@@ -150,6 +150,7 @@ impl Request {
             samples: self.samples,
             patience,
             after_round,
+            ..Method::on(device.kind())
         };
         Ok(match self.case {
             Case::Matmul { dtype, extents: [m, n, k], weights, fused, no_residual } => {

@@ -1,9 +1,6 @@
 use std::time::{Duration, Instant};
 
-use sparsefuse::{Device, Result};
-
-/// A sample this long hides the cost of starting it and of waiting for it.
-const SHORTEST_SAMPLE: Duration = Duration::from_millis(3);
+use sparsefuse::{Device, DeviceKind, Result};
 
 /// Calls slow enough to pass this in one rotation spend no time to speak of on cache misses.
 const LONGEST_SAMPLE: Duration = Duration::from_millis(100);
@@ -22,6 +19,8 @@ pub struct Method {
     pub rotation_bytes: usize,
     /// The most samples to take.
     pub samples: usize,
+    /// Long enough to hide the cost of starting a sample and of waiting for it.
+    pub shortest_sample: Duration,
     /// Fewer samples are taken, but at least three, where all of them would last longer than this.
     pub patience: Duration,
     /// Makes [`time_queued`](Self::time_queued) measure in short rounds, so that it can take turns
@@ -34,6 +33,7 @@ impl Default for Method {
         Self {
             rotation_bytes: 256 << 20,
             samples: 15,
+            shortest_sample: Duration::from_millis(3),
             patience: Duration::from_secs(1),
             after_round: None,
         }
@@ -41,6 +41,19 @@ impl Default for Method {
 }
 
 impl Method {
+    /// The usual settings for a kind of device.
+    ///
+    /// CUDA's events make short samples exact. A long run would reach the card's power limit, and
+    /// could not be compared with the short ones by which other libraries are timed.
+    pub fn on(kind: DeviceKind) -> Self {
+        match kind {
+            DeviceKind::Cuda => {
+                Self { samples: 7, shortest_sample: Duration::from_micros(700), ..Self::default() }
+            }
+            _ => Self::default(),
+        }
+    }
+
     /// How many copies of an operand of `bytes` to rotate through.
     pub fn copies(&self, bytes: usize) -> usize {
         self.rotation_bytes.div_ceil(bytes.max(1)).clamp(1, MAX_COPIES)
@@ -61,8 +74,8 @@ impl Method {
             device.time(samples, &mut run).map(median)
         };
         let (mut calls, mut sample) = (1, median_of(1, 1)?);
-        while calls < MAX_CALLS && sample < SHORTEST_SAMPLE {
-            let growth = 1.5 * SHORTEST_SAMPLE.div_duration_f64(sample);
+        while calls < MAX_CALLS && sample < self.shortest_sample {
+            let growth = 1.5 * self.shortest_sample.div_duration_f64(sample);
             calls = ((calls as f64 * growth).ceil() as usize).clamp(calls + 1, MAX_CALLS);
             sample = median_of(1, calls)?;
         }

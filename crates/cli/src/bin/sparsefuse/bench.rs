@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::{Value, json};
-use sparsefuse::{Activation, Backend, DType, Element, with_element};
+use sparsefuse::{Activation, AnyDevice, DType, Device, Element, with_element};
 use sparsefuse_cli::timing::{MatmulCase, Method, WeightForm, time_prune, time_spgemm};
 
 use crate::{console, spgemm};
@@ -79,11 +79,11 @@ struct Report {
 }
 
 impl Args {
-    pub fn run(&self, device: &impl Backend, dtype: Option<DType>) -> Result<()> {
+    pub fn run(&self, device: &AnyDevice, dtype: Option<DType>) -> Result<()> {
         let is_sparse = matches!(self.operation, Operation::Spgemm { .. });
         let dtype = dtype.unwrap_or(if is_sparse { spgemm::DEFAULT_DTYPE } else { DType::F32 });
         let Report { kernel, median_us, summary, mut fields } =
-            with_element!(dtype, T => self.operation.time::<T, _>(device))?;
+            with_element!(dtype, T => self.operation.time::<T>(device))?;
         let device = device.name();
         if !self.json {
             return console::print(&format!(
@@ -99,13 +99,13 @@ impl Args {
 }
 
 impl Operation {
-    fn time<T: Element, D: Backend>(&self, device: &D) -> Result<Report> {
-        let method = Method::default();
+    fn time<T: Element>(&self, device: &AnyDevice) -> Result<Report> {
+        let method = Method::on(device.kind());
         let spinner = || console::spinner(format!("timing on {}", device.name()));
         Ok(match self {
             Self::Matmul(args) => {
                 let (case, _spinner) = (args.case(), spinner());
-                let timed = case.time::<T, D>(device, method)?;
+                let timed = case.time::<T, _>(device, method)?;
                 let (gflops, max_error) = (case.flops() / timed.median_us / 1e3, timed.max_error);
                 Report {
                     kernel: timed.kernel,
@@ -116,7 +116,7 @@ impl Operation {
             }
             Self::Prune { n, k } => {
                 let _spinner = spinner();
-                let timed = time_prune::<T, D>(device, [*n, *k], method)?;
+                let timed = time_prune::<T, _>(device, [*n, *k], method)?;
                 Report {
                     kernel: "prune24".into(),
                     median_us: timed.median_us,
