@@ -7,7 +7,7 @@ use sparsefuse_core::{Device, Element, Error, Result};
 
 use crate::CsrMatrix;
 use crate::csr_matrix::{check_pattern, check_shape};
-use crate::pattern::{Identity, Pattern, PatternView, copy_of};
+use crate::pattern::{Identity, Pattern, PatternView, Transpose, copy_of};
 
 /// A CSR matrix that owns its device memory.
 pub struct Csr<T: Element, D: Device> {
@@ -313,11 +313,43 @@ impl<'a, T: Element, D: Device> CsrView<'a, T, D> {
             let values = copy_of(device, self.values, 0..self.nnz())?;
             return Ok(Csr { device: device.clone(), pattern: self.pattern.keep(device)?, values });
         }
-        let (pattern, sources) = Pattern::transpose(device, self.pattern.stored)?;
-        let mut matrix = Csr::<T, D>::allocate(device, pattern)?;
-        let (from, to, len) = (self.values, matrix.values.borrow_mut(), self.nnz());
-        device.gather::<T>(Gather { from, sources: sources.borrow(), to, len })?;
+        self.gathered(device, &Pattern::transpose(device, self.pattern.stored)?)
+    }
+
+    /// The same matrix as a view that does not transpose. If that takes a copy, it goes in `home`.
+    pub(crate) fn upright<'h>(
+        self,
+        device: &D,
+        home: &'h mut Option<Csr<T, D>>,
+    ) -> Result<CsrView<'h, T, D>>
+    where
+        D: SpgemmOps,
+        'a: 'h,
+    {
+        if !self.pattern.transposed {
+            return Ok(self);
+        }
+        let copy = self.gathered(device, self.pattern.transpose(device, &mut None)?)?;
+        Ok(home.insert(copy).view())
+    }
+
+    /// The stored values, in the order of their pattern's transpose.
+    fn gathered(self, device: &D, (pattern, sources): &Transpose<D>) -> Result<Csr<T, D>>
+    where
+        D: SpgemmOps,
+    {
+        let mut matrix = Csr::<T, D>::allocate(device, pattern.clone())?;
+        self.gather_into(sources, &mut matrix)?;
         Ok(matrix)
+    }
+
+    /// Gives each entry of `out` the stored value that `sources` names.
+    pub(crate) fn gather_into(self, sources: &D::Buffer<u64>, out: &mut Csr<T, D>) -> Result<()>
+    where
+        D: SpgemmOps,
+    {
+        let (from, to, len) = (self.values, out.values.borrow_mut(), self.nnz());
+        out.device.gather::<T>(Gather { from, sources: sources.borrow(), to, len })
     }
 }
 

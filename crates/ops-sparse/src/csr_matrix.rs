@@ -46,6 +46,22 @@ impl<T: Element> CsrMatrix<T> {
         Ok(matrix)
     }
 
+    /// The identity matrix of `n` rows.
+    ///
+    /// ```
+    /// # use sparsefuse_ops_sparse::CsrMatrix;
+    /// let identity = CsrMatrix::<f32>::identity(2)?;
+    /// assert_eq!((identity.columns(), identity.values()), (&[0, 1][..], &[1.0, 1.0][..]));
+    /// # Ok::<(), sparsefuse_core::Error>(())
+    /// ```
+    pub fn identity(n: usize) -> Result<Self> {
+        check_shape([n, n])?;
+        let (mut offsets, mut columns) = (try_filled(0, n + 1)?, try_filled(0, n)?);
+        offsets.iter_mut().enumerate().for_each(|(row, offset)| *offset = row as u64);
+        columns.iter_mut().enumerate().for_each(|(row, column)| *column = row as u32);
+        Ok(Self { shape: [n, n], offsets, columns, values: try_filled(T::from_f64(1.0), n)? })
+    }
+
     /// Rows and columns.
     ///
     /// ```

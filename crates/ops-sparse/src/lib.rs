@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod algebra;
 mod csr;
 mod csr_import;
 mod csr_matrix;
@@ -14,6 +15,7 @@ mod sparse24;
 mod sparse24_matrix;
 mod spgemm;
 
+pub use algebra::{CsrExt, CsrSum, Diagonal, ScaleRows, Spmm};
 pub use csr::{Csr, CsrView};
 pub use csr_matrix::CsrMatrix;
 pub use prune24::Prune24;
@@ -24,7 +26,7 @@ pub use spgemm::{RowBlock, RowBlocks, Spgemm, SpgemmExt, SpgemmPlan};
 /// The names that 2:4 weights and CSR products need.
 pub mod prelude {
     pub use crate::{
-        Csr, CsrMatrix, CsrView, Prune24, RowBlock, RowBlocks, Sparse24, Sparse24Ext,
-        Sparse24Matrix, Spgemm, SpgemmExt, SpgemmPlan,
+        Csr, CsrExt, CsrMatrix, CsrSum, CsrView, Diagonal, Prune24, RowBlock, RowBlocks, ScaleRows,
+        Sparse24, Sparse24Ext, Sparse24Matrix, Spgemm, SpgemmExt, SpgemmPlan, Spmm,
     };
 }

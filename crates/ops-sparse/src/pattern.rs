@@ -1,12 +1,16 @@
 //! Where a device matrix has entries. Patterns never change, so matrices and plans share them.
 
+use std::any::Any;
 use std::borrow::{Borrow, BorrowMut};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use sparsefuse_core::ops::{CsrPattern, SpgemmOps, Transposed};
+use sparsefuse_core::ops::{CsrOps, CsrPattern, SpgemmOps, Transposed};
 use sparsefuse_core::{Device, Plain, Result, try_filled};
+
+/// How many other patterns are remembered to have passed a comparison.
+pub(crate) const REMEMBERED: usize = 8;
 
 /// A number that no other pattern has, and that spares a plan the comparison of arrays.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +30,15 @@ pub(crate) struct Pattern<D: Device> {
     offsets: D::Buffer<u64>,
     columns: D::Buffer<u32>,
     identity: Identity,
+    /// The device's `SpmmPlan`, from the first product with a dense operand on.
+    spmm_plan: OnceLock<Box<dyn Any + Send + Sync>>,
+    transpose: OnceLock<Transpose<D>>,
+    /// Patterns known to have no entry that this one lacks, the latest first.
+    covered: Mutex<[Identity; REMEMBERED]>,
 }
+
+/// The transpose of a pattern, and the index in the pattern of each of its entries.
+pub(crate) type Transpose<D> = (Arc<Pattern<D>>, <D as Device>::Buffer<u64>);
 
 impl<D: Device> Pattern<D> {
     pub fn new(
@@ -35,7 +47,10 @@ impl<D: Device> Pattern<D> {
         offsets: D::Buffer<u64>,
         columns: D::Buffer<u32>,
     ) -> Arc<Self> {
-        Arc::new(Self { shape, nnz, offsets, columns, identity: Identity::new() })
+        let identity = Identity::new();
+        let (spmm_plan, transpose) = (OnceLock::new(), OnceLock::new());
+        let covered = Mutex::new([identity; REMEMBERED]);
+        Arc::new(Self { shape, nnz, offsets, columns, identity, spmm_plan, transpose, covered })
     }
 
     /// A copy of some rows of `whole`, and which of its entries they hold.
@@ -51,14 +66,55 @@ impl<D: Device> Pattern<D> {
         Ok((Self::new([rows.len(), whole.shape[1]], entries.len(), offsets, columns), entries))
     }
 
-    /// The transpose of `pattern`, and the index in `pattern` of each of its entries.
-    pub fn transpose(device: &D, pattern: CsrPattern<'_, D>) -> Result<(Arc<Self>, D::Buffer<u64>)>
+    pub fn transpose(device: &D, pattern: CsrPattern<'_, D>) -> Result<Transpose<D>>
     where
         D: SpgemmOps,
     {
         let Transposed { offsets, columns, sources } = device.transpose_pattern(pattern)?;
         let [rows, width] = pattern.shape;
         Ok((Self::new([width, rows], pattern.nnz, offsets, columns), sources))
+    }
+
+    /// The plan for products with dense operands, which is made on first use and kept.
+    pub fn spmm_plan(&self, device: &D) -> Result<Option<&D::SpmmPlan>>
+    where
+        D: CsrOps,
+    {
+        if self.spmm_plan.get().is_none()
+            && let Some(plan) = device.plan_spmm(self.arrays())?
+        {
+            self.spmm_plan.get_or_init(|| Box::new(plan));
+        }
+        Ok(self.spmm_plan.get().and_then(|plan| plan.downcast_ref()))
+    }
+
+    /// Whether this has every entry that `other`, upright and of the same shape, has. Waits for the
+    /// device unless the answer is remembered.
+    pub fn covers(&self, device: &D, other: PatternView<'_, D>) -> Result<bool>
+    where
+        D: CsrOps,
+    {
+        let PatternView { stored, identity, .. } = other;
+        if identity == self.identity || stored.nnz == 0 || self.covered().contains(&identity) {
+            return Ok(true);
+        }
+        let covers = stored.nnz <= self.nnz
+            && device.unite_patterns([self.arrays(), stored])?.nnz == self.nnz;
+        if covers {
+            self.note_covered(identity);
+        }
+        Ok(covers)
+    }
+
+    pub fn note_covered(&self, other: Identity) {
+        let mut covered = self.covered();
+        let last = covered.iter().position(|&known| known == other).unwrap_or(REMEMBERED - 1);
+        covered[..=last].rotate_right(1);
+        covered[0] = other;
+    }
+
+    fn covered(&self) -> MutexGuard<'_, [Identity; REMEMBERED]> {
+        self.covered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn arrays(&self) -> CsrPattern<'_, D> {
@@ -82,10 +138,31 @@ pub(crate) struct PatternView<'a, D: Device> {
     pub owner: Option<&'a Arc<Pattern<D>>>,
 }
 
-impl<D: Device> PatternView<'_, D> {
+impl<'a, D: Device> PatternView<'a, D> {
     pub fn shape(&self) -> [usize; 2] {
         let [rows, width] = self.stored.shape;
         if self.transposed { [width, rows] } else { [rows, width] }
+    }
+
+    /// The transpose of what is stored. An owned pattern keeps it; for the caller's arrays it is made
+    /// in `home`.
+    pub fn transpose<'h>(
+        &self,
+        device: &D,
+        home: &'h mut Option<Transpose<D>>,
+    ) -> Result<&'h Transpose<D>>
+    where
+        D: SpgemmOps,
+        'a: 'h,
+    {
+        if let Some(kept) = self.owner.and_then(|owner| owner.transpose.get()) {
+            return Ok(kept);
+        }
+        let transpose = Pattern::transpose(device, self.stored)?;
+        let Some(owner) = self.owner else { return Ok(home.insert(transpose)) };
+        // Other threads may use it at once, from streams of their own.
+        device.synchronize()?;
+        Ok(owner.transpose.get_or_init(|| transpose))
     }
 
     /// The stored pattern, beyond the borrow. The caller's arrays are copied.

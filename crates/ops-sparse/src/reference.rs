@@ -1,11 +1,12 @@
-//! Naive pruning and SpGEMM on the host. They define what every kernel computes, and how closely.
+//! Naive pruning and CSR calls on the host. They define what every kernel computes, and how closely.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 pub use sparsefuse_core::accuracy::Expected;
-use sparsefuse_core::accuracy::Sum;
+use sparsefuse_core::accuracy::{Sum, accumulator_roundoff};
 use sparsefuse_core::{DType, Element, Error, Result, Shape};
+use sparsefuse_ops_gemm::reference::Product;
 
 use crate::{CsrMatrix, Sparse24Matrix};
 
@@ -150,6 +151,71 @@ pub fn spgemm_row<T: Element>(
     for (inner, left) in entries(a, row) {
         for (column, right) in entries(b, inner as usize) {
             sums.entry(column).or_default().push(left * right);
+        }
+    }
+    sums.into_iter().map(|(column, sum)| (column, sum.expected(T::DTYPE))).collect()
+}
+
+/// One row of `a · x` and its epilogue.
+///
+/// `dense` is the same product as if `a` were dense: its `weights` hold the transpose of `x`, and its
+/// own `a` is not read. Elements of `x` that meet no entry play no part, even if they are not finite.
+///
+/// # Panics
+///
+/// If `a` has no such row, or an array of `dense` is shorter than its extents say.
+pub fn spmm_row<T: Element>(a: &CsrMatrix<T>, dense: &Product<'_>, row: usize) -> Vec<Expected> {
+    let [_, n, k] = dense.extents;
+    let (columns, values): (Vec<u32>, Vec<f64>) = entries(a, row).unzip();
+    let met = |index| columns.iter().map(move |&column| dense.weights[index * k + column as usize]);
+    let weights: Vec<f64> = (0..n).flat_map(met).collect();
+    let [c, residual] = [dense.c, dense.residual].map(|term| term.map(|term| &term[row * n..]));
+    Product { extents: [1, n, values.len()], a: &values, weights: &weights, c, residual, ..*dense }
+        .elements()
+}
+
+/// The diagonal, with +0 where there is no entry.
+pub fn diagonal<T: Element>(matrix: &CsrMatrix<T>) -> Vec<f64> {
+    let element = |row| entries(matrix, row).find(|&(column, _)| column as usize == row);
+    let rows = 0..matrix.shape[0].min(matrix.shape[1]);
+    rows.map(|row| element(row).map_or(0.0, |(_, value)| value)).collect()
+}
+
+/// Each entry times its row's factor, or divided by it. WGSL lets a quotient be off by 2.5 units in
+/// its last place.
+///
+/// # Panics
+///
+/// If there are fewer factors than rows.
+pub fn scale_rows<T: Element>(
+    matrix: &CsrMatrix<T>,
+    factors: &[f64],
+    divide: bool,
+) -> Vec<Expected> {
+    let roundoff = accumulator_roundoff(T::DTYPE) * if divide { 5.0 } else { 1.0 };
+    let scaled = |row: usize| {
+        entries(matrix, row).map(move |(_, value)| {
+            let value = if divide { value / factors[row] } else { value * factors[row] };
+            Expected::new(value, roundoff * value.abs())
+        })
+    };
+    (0..matrix.shape[0]).flat_map(scaled).collect()
+}
+
+/// The entries of one row of `scales[0]·terms[0] + scales[1]·terms[1]`, by rising column.
+///
+/// # Panics
+///
+/// If a term has no such row.
+pub fn sum_row<T: Element>(
+    scales: [f64; 2],
+    terms: [&CsrMatrix<T>; 2],
+    row: usize,
+) -> Vec<(u32, Expected)> {
+    let mut sums = BTreeMap::<u32, Sum>::new();
+    for (scale, term) in scales.into_iter().zip(terms) {
+        for (column, value) in entries(term, row) {
+            sums.entry(column).or_default().push(scale * value);
         }
     }
     sums.into_iter().map(|(column, sum)| (column, sum.expected(T::DTYPE))).collect()

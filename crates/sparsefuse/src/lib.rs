@@ -2,7 +2,8 @@
 //!
 //! - **Fused GEMM**: `activation(alpha·A·B + beta·C + bias) + residual` in one kernel.
 //! - **2:4 sparsity**: weights pruned to two of every four values, with the same epilogue.
-//! - **SpGEMM**: CSR × CSR, with an accumulator chosen for each row.
+//! - **SpGEMM**: CSR × CSR, with an accumulator chosen for each row. Solvers also get CSR × dense
+//!   with the same epilogue, the diagonal, row scaling and sums.
 //!
 //! ```
 //! use sparsefuse::prelude::*;
@@ -111,7 +112,8 @@ pub mod reference {
     pub use sparsefuse_ops_gemm::reference::{Product, activate, activation_tolerance, slope};
     #[cfg(feature = "sparse")]
     pub use sparsefuse_ops_sparse::reference::{
-        Filters, Ranking, decompress24, prune24, prune24_by, spgemm_row,
+        Filters, Ranking, decompress24, diagonal, prune24, prune24_by, scale_rows, spgemm_row,
+        spmm_row, sum_row,
     };
 }
 

@@ -9,11 +9,8 @@ use sparsefuse_core::{Element, Error, Result};
 
 use super::product::Options;
 use super::{Spgemm, operand_names};
-use crate::pattern::{Identity, Pattern, PatternView};
+use crate::pattern::{Identity, Pattern, PatternView, REMEMBERED};
 use crate::{Csr, CsrView};
-
-/// How many other matrices a plan remembers to have a pattern of its own.
-const REMEMBERED: usize = 8;
 
 /// A product of `N` matrices whose structure is known, from [`Spgemm::plan`].
 ///
