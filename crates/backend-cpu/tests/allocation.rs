@@ -42,6 +42,13 @@ fn check<T: Element>([m, n, k]: [usize; 3]) {
             .unwrap();
         assert_eq!(ALLOCATIONS.get(), before, "{} {m}x{n}x{k}", T::DTYPE);
     }
+
+    let identity = device.upload_csr(&CsrMatrix::identity(n).unwrap()).unwrap();
+    let (product, mut out) = (device.spmm(&identity, &w).residual(&w), zeros(&[n, k]));
+    product.run_into(&mut out).unwrap();
+    let before = ALLOCATIONS.get();
+    product.run_into(&mut out).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before, "a repeated CSR product in {}", T::DTYPE);
 }
 
 #[test]

@@ -1,50 +1,69 @@
+//! CSR times dense, and the entry-wise CSR calls.
+//!
+//! `product` cuts the rows into tasks and blocks, `order` says in which order a block's rows are best
+//! taken, and `kernels` sums them. The dense product's epilogue finishes each block.
+
+mod entries;
+mod kernels;
+mod order;
+mod product;
+
 use sparsefuse_core::ops::{
     CsrArrays, CsrOps, CsrPattern, CsrSum, Output, PatternBuffers, ScaleRows, Spmm,
 };
-use sparsefuse_core::{Element, Error, Result};
+use sparsefuse_core::{Element, Result};
 
+use self::order::RowOrder;
+use self::product::Product;
 use crate::Cpu;
 
-fn unsupported<R>() -> Result<R> {
-    Err(Error::Unsupported("this CSR call is not written yet".into()))
+/// The `rows + 1` offsets, without what else their memory holds.
+fn offsets_of<'a>(pattern: CsrPattern<'a, Cpu>) -> &'a [u64] {
+    &pattern.offsets[..=pattern.shape[0]]
 }
 
 impl CsrOps for Cpu {
-    type SpmmPlan = ();
+    type SpmmPlan = RowOrder;
 
-    fn plan_spmm(&self, _: CsrPattern<'_, Self>) -> Result<Option<()>> {
-        unsupported()
+    fn plan_spmm(&self, pattern: CsrPattern<'_, Self>) -> Result<Option<RowOrder>> {
+        RowOrder::new(offsets_of(pattern)).map(Some)
     }
 
-    fn launch_spmm<T: Element>(&self, _: Spmm<'_, T, Self>) -> Result<()> {
-        unsupported()
+    fn launch_spmm<T: Element>(&self, mut call: Spmm<'_, T, Self>) -> Result<()> {
+        // SAFETY: the matrix is valid, the call's placements lie within its memory, and it has
+        // borrowed its output.
+        unsafe { Product::new(&mut call).multiply() };
+        Ok(())
     }
 
     fn launch_diagonal<T: Element>(
         &self,
-        _: CsrArrays<'_, T, Self>,
-        _: Output<'_, T, Self>,
+        matrix: CsrArrays<'_, T, Self>,
+        out: Output<'_, T, Self>,
     ) -> Result<()> {
-        unsupported()
+        entries::diagonal(matrix, out);
+        Ok(())
     }
 
     fn launch_scale_rows<T: Element>(
         &self,
-        _: ScaleRows<'_, T, Self>,
-        _: &mut Self::Memory<T>,
+        call: ScaleRows<'_, T, Self>,
+        values: &mut [T],
     ) -> Result<()> {
-        unsupported()
+        entries::scale_rows(call, values);
+        Ok(())
     }
 
-    fn unite_patterns(&self, _: [CsrPattern<'_, Self>; 2]) -> Result<PatternBuffers<Self>> {
-        unsupported()
+    fn unite_patterns(&self, patterns: [CsrPattern<'_, Self>; 2]) -> Result<PatternBuffers<Self>> {
+        entries::unite(self, patterns)
     }
 
     fn launch_csr_sum<T: Element>(
         &self,
-        _: CsrSum<'_, T, Self>,
-        _: &mut Self::Memory<T>,
+        call: CsrSum<'_, T, Self>,
+        values: &mut [T],
     ) -> Result<()> {
-        unsupported()
+        entries::sum(call, values);
+        Ok(())
     }
 }

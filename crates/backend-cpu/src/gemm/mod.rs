@@ -21,6 +21,7 @@ mod split;
 pub mod tasks;
 
 pub use copy::{Block, cell_width};
+pub use epilogue::{Sums, Term, Terms};
 pub use kernel_set::KernelSet;
 pub use packed::{CpuWeights, Order, PackedWeights, for_each_panel};
 pub use tasks::blocks;
