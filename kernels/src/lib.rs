@@ -24,6 +24,7 @@ macro_rules! modules {
 }
 
 modules! {
+    CSR = "csr",
     SPGEMM = "spgemm",
     CHECK_PATTERN = "check_pattern",
     GEMM_AMPERE = "gemm_ampere",

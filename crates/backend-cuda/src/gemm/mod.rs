@@ -15,7 +15,7 @@ mod warp_tiles;
 mod work;
 
 pub(crate) use memo::Schedules;
-pub(crate) use parameters::Strided;
+pub(crate) use parameters::{Epilogue, Strided};
 pub use repack::CudaPrepacked;
 pub(crate) use work::extent;
 

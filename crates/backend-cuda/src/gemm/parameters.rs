@@ -1,7 +1,7 @@
 //! The kernels' parameters. `kernels/cuda/gemm/problem.cuh` and its neighbours explain each field.
 
-use sparsefuse_core::ops::{Operand, Placement};
-use sparsefuse_core::{Element, Result};
+use sparsefuse_core::ops::{self, Addend, Operand, Placement};
+use sparsefuse_core::{DType, Element, Result};
 
 use super::tensor_map::TensorMap;
 use crate::Cuda;
@@ -33,6 +33,15 @@ impl Strided {
         operand: &Operand<'a, T, Cuda>,
     ) -> Result<Self> {
         Ok(Self::new::<T>(call.read(name, operand.memory)?, operand.at))
+    }
+
+    /// As [`read`](Self::read), or absent.
+    pub fn read_optional<'a, T: Element>(
+        call: &mut Call<'a>,
+        name: &'static str,
+        operand: Option<&Operand<'a, T, Cuda>>,
+    ) -> Result<Self> {
+        operand.map_or(Ok(Self::default()), |operand| Self::read(call, name, operand))
     }
 
     /// Rows of `pitch` elements, with nothing between them.
@@ -74,7 +83,7 @@ impl Strided {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
-pub(super) struct Epilogue {
+pub(crate) struct Epilogue {
     pub out: Strided,
     pub c: Strided,
     pub residual: Strided,
@@ -87,6 +96,49 @@ pub(super) struct Epilogue {
     pub wide_out: u32,
     pub wide_c: u32,
     pub wide_residual: u32,
+}
+
+/// The kernels read a scalar in the type of their sums.
+pub(super) fn scalar(value: f64, dtype: DType) -> u64 {
+    match dtype {
+        DType::F64 => value.to_bits(),
+        _ => (value as f32).to_bits().into(),
+    }
+}
+
+impl Epilogue {
+    /// Asks for every term. `wide_out` says that `out` is f32, though `T` has 16 bits.
+    pub fn new<'a, T: Element>(
+        call: &mut Call<'a>,
+        terms: &ops::Epilogue<'a, T, Cuda>,
+        out: Strided,
+        wide_out: bool,
+    ) -> Result<Self> {
+        let bias = Strided::read_optional(call, "bias", terms.bias.as_ref())?;
+        let mut addend = |name, addend: &Option<Addend<'a, T, Cuda>>| -> Result<(Strided, bool)> {
+            Ok(match addend {
+                Some(Addend::Output) => (out, wide_out),
+                Some(Addend::Operand(operand)) => (Strided::read(call, name, operand)?, false),
+                None => (Strided::default(), false),
+            })
+        };
+        let ((c, wide_c), (residual, wide_residual)) =
+            (addend("c", &terms.c)?, addend("residual", &terms.residual)?);
+        Ok(Self {
+            out,
+            c,
+            residual,
+            bias,
+            gating_bias: Strided::default(),
+            alpha: scalar(terms.alpha, T::DTYPE),
+            beta: scalar(terms.beta, T::DTYPE),
+            activation: terms.activation as u32,
+            plain: 0,
+            wide_out: wide_out.into(),
+            wide_c: wide_c.into(),
+            wide_residual: wide_residual.into(),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -2,10 +2,10 @@
 
 use std::mem::swap;
 
-use sparsefuse_core::ops::{Addend, Gemm, GemmOutput, GemmWeights, Operand};
+use sparsefuse_core::ops::{Gemm, GemmOutput, GemmWeights};
 use sparsefuse_core::{DType, Element, Error, Result};
 
-use super::parameters::{Epilogue, Problem, Strided};
+use super::parameters::{Epilogue, Problem, Strided, scalar};
 use super::tensor_map::TensorMap;
 use crate::Cuda;
 use crate::call::Call;
@@ -20,14 +20,6 @@ pub(crate) fn extent(name: &'static str, extent: usize) -> Result<u32> {
         )));
     }
     Ok(extent as u32)
-}
-
-/// The kernels read a scalar in the type of their sums.
-fn scalar(value: f64, dtype: DType) -> u64 {
-    match dtype {
-        DType::F64 => value.to_bits(),
-        _ => (value as f32).to_bits().into(),
-    }
 }
 
 /// Where an output is divided in two: before a row, or before a column that starts a slab.
@@ -59,22 +51,11 @@ impl Work {
             }
         };
         let x = Strided::read(call, "a", &gemm.a)?;
-        let mut optional = |name, operand: Option<&Operand<'a, T, Cuda>>| {
-            operand.map_or(Ok(Strided::default()), |operand| Strided::read(call, name, operand))
+        let gating_bias = gemm.gating.as_ref().and_then(|gating| gating.bias.as_ref());
+        let epilogue = Epilogue {
+            gating_bias: Strided::read_optional(call, "gated_bias", gating_bias)?,
+            ..Epilogue::new(call, &gemm.epilogue, out, wide_out)?
         };
-        let terms = &gemm.epilogue;
-        let bias = optional("bias", terms.bias.as_ref())?;
-        let gating_bias =
-            optional("gated_bias", gemm.gating.as_ref().and_then(|gating| gating.bias.as_ref()))?;
-        let mut addend = |name, addend: &Option<Addend<'a, T, Cuda>>| -> Result<(Strided, bool)> {
-            Ok(match addend {
-                Some(Addend::Output) => (out, wide_out),
-                Some(Addend::Operand(operand)) => (optional(name, Some(operand))?, false),
-                None => (Strided::default(), false),
-            })
-        };
-        let ((c, wide_c), (residual, wide_residual)) =
-            (addend("c", &terms.c)?, addend("residual", &terms.residual)?);
 
         let mut locate = |name, weights: &GemmWeights<'a, T, Cuda>| -> Result<Strided> {
             let place = match weights {
@@ -97,20 +78,6 @@ impl Work {
         ];
 
         let (batches, m, n, k) = (gemm.batches, gemm.m, gemm.n, gemm.k);
-        let epilogue = Epilogue {
-            out,
-            c,
-            residual,
-            bias,
-            gating_bias,
-            alpha: scalar(terms.alpha, T::DTYPE),
-            beta: scalar(terms.beta, T::DTYPE),
-            activation: terms.activation as u32,
-            plain: 0,
-            wide_out: wide_out.into(),
-            wide_c: wide_c.into(),
-            wide_residual: wide_residual.into(),
-        };
         let (m, n, k) = (extent("M", m)?, extent("N", n)?, extent("K", k)?);
         let mut work = Self {
             dtype: T::DTYPE,

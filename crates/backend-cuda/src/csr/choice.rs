@@ -1,0 +1,64 @@
+//! Picks the kernel and the tiles of a product with a dense operand.
+
+use super::THREADS;
+
+/// Tiles start at multiples of this many items.
+pub(super) const MARK_SPACING: usize = 64;
+
+/// How the threads of a block read x.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Access {
+    /// One column to a block.
+    Vector,
+    /// One column to a thread.
+    Strided,
+    /// 16 bytes of a row to a thread.
+    Aligned,
+}
+
+impl Access {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vector => "vector",
+            Self::Strided => "strided",
+            Self::Aligned => "aligned",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Tiling {
+    /// The threads that share a row.
+    pub lanes: usize,
+    /// The columns of a block.
+    pub strip: usize,
+    /// The entries and row ends of a tile.
+    pub tile_items: usize,
+    /// Longer rows may be split between tiles.
+    pub longest_whole: usize,
+}
+
+impl Tiling {
+    /// For a matrix of `items` entries and rows, and `n` columns of `size` bytes.
+    pub fn new(
+        access: Access,
+        items: usize,
+        n: usize,
+        size: usize,
+        multiprocessors: usize,
+    ) -> Self {
+        let (capacity, width, most_lanes) = match access {
+            Access::Vector => (2048, 1, 1),
+            Access::Strided => (1024, 1, 32),
+            Access::Aligned => (1024, 16 / size, 32),
+        };
+        let lanes = (n / width).min(most_lanes).next_power_of_two();
+        let strip = lanes * width;
+        // Small matrices get small tiles, which still fill the device.
+        let tiles = (4 * multiprocessors).div_ceil(n.div_ceil(strip));
+        let tile_items = items.div_ceil(tiles).next_multiple_of(MARK_SPACING);
+        let tile_items = tile_items.clamp(128, capacity / 8 * 6);
+        let longest_whole = (capacity - tile_items).min((32 * THREADS / lanes).max(tile_items));
+        Self { lanes, strip, tile_items, longest_whole }
+    }
+}
