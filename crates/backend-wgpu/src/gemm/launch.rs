@@ -3,15 +3,16 @@
 
 use std::ops::Range;
 
-use sparsefuse_core::{Activation, DType, Error, Result};
-use sparsefuse_shaders::{Constant, Shader};
+use sparsefuse_core::{Error, Result};
+use sparsefuse_shaders::Shader;
 
+use super::finishing::{Finishing, Params, Readable};
 use super::kernel::{K_GRANULE, Plan};
 use crate::capabilities::sum_size;
 use crate::commands::{Dispatch, Window};
 use crate::device::Gpu;
 use crate::sparse24::packed_chunks;
-use crate::strided::{CHUNK_BYTES, Extent, Repacked, Strided, blocks, excess};
+use crate::strided::{CHUNK_BYTES, Extent, Strided, blocks, excess};
 use crate::transfer::pieces;
 
 /// The most of K that one dispatch takes.
@@ -19,77 +20,13 @@ const LONGEST_WINDOW: usize = 1 << 20;
 /// Only a view with a stride of 0 has rows this long.
 const LONGEST_K: u64 = 1 << 36;
 
-#[derive(Clone, Copy)]
-pub(super) enum Term<'a> {
-    Absent,
-    Operand(Strided<'a>),
-    /// What the output holds before the call.
-    Output,
-}
-
-impl<'a> Term<'a> {
-    fn operand(self) -> Option<Strided<'a>> {
-        match self {
-            Self::Operand(operand) => Some(operand),
-            _ => None,
-        }
-    }
-}
-
 /// A call without its types. Weights whose items are chunks are packed.
 pub(super) struct Product<'a> {
     pub(super) plan: Plan,
     pub(super) a: Strided<'a>,
     pub(super) weights: Strided<'a>,
     pub(super) gating: Option<Strided<'a>>,
-    /// C or the gating's bias, the bias and the residual.
-    pub(super) terms: [Term<'a>; 3],
-    pub(super) out: Strided<'a>,
-    /// Alpha and beta.
-    pub(super) scales: [f64; 2],
-    pub(super) activation: Activation,
-}
-
-/// An operand in place or its copy.
-enum Readable<'a> {
-    InPlace(Strided<'a>),
-    Copied(Repacked),
-}
-
-impl Readable<'_> {
-    fn get(&self) -> Strided<'_> {
-        match self {
-            Self::InPlace(operand) => *operand,
-            Self::Copied(copy) => copy.chunks(),
-        }
-    }
-}
-
-/// `Params` of `gemm/params.wgsl`, after `groups`.
-#[repr(C)]
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
-struct Params {
-    m: u32,
-    n: u32,
-    batches: u32,
-    chunks: u32,
-    split_chunks: u32,
-    splits: u32,
-    parts: u32,
-    tiles: [u32; 2],
-    activation: u32,
-    terms: u32,
-    scales: [[u32; 2]; 2],
-    /// A and each side's weights.
-    factors: [[u32; 4]; 3],
-    /// The terms and the output.
-    places: [[u32; 4]; 4],
-}
-
-impl Params {
-    fn words(&self) -> &[u32] {
-        bytemuck::cast_slice(std::slice::from_ref(self))
-    }
+    pub(super) finishing: Finishing<'a>,
 }
 
 impl Product<'_> {
@@ -158,15 +95,10 @@ impl Product<'_> {
             };
             found.map(|found| if found == 0 { 0 } else { axis })
         };
-        let term = |term: Strided<'_>| match self.is_written(term.buffer) {
-            true => excess(term.distinct([batches, m, n.next_multiple_of(8)]), limit / term.size),
-            false => term.overflow(step, limit),
-        };
         let partial_quads = if parts > 1 { limit / self.quad_bytes() / parts } else { usize::MAX };
         let work = k.max(1) * self.plan.problem.sides();
         (self.factors().filter(|_| k > 0).find_map(factor))
-            .or_else(|| self.terms.iter().filter_map(|term| term.operand()).find_map(term))
-            .or_else(|| self.out.overflow(step, limit))
+            .or_else(|| self.finishing.overflow(step, limit, |buffer| self.is_written(buffer)))
             .or_else(|| excess([batches, m, n.div_ceil(4)], partial_quads))
             .or_else(|| excess(step, gpu.can.dispatch_work / work))
             .or_else(|| excess(self.tiles(step), gpu.can.most_groups() / self.splits(window)))
@@ -180,14 +112,14 @@ impl Product<'_> {
     /// A dispatch cannot bind one buffer both to read and to write.
     fn is_written(&self, buffer: &wgpu::Buffer) -> bool {
         let is_factor = || self.factors().any(|(factor, _)| factor.buffer == buffer);
-        buffer == self.out.buffer || (self.plan.tiling.pinned && is_factor())
+        buffer == self.finishing.out.buffer || (self.plan.tiling.pinned && is_factor())
     }
 
     /// A factor in chunks, if it is aligned and apart from the output.
     fn in_place<'a>(&self, factor: Strided<'a>) -> Option<Strided<'a>> {
         factor
             .widened(CHUNK_BYTES, self.plan.problem.k)
-            .filter(|_| factor.buffer != self.out.buffer)
+            .filter(|_| factor.buffer != self.finishing.out.buffer)
     }
 
     fn launch_block(
@@ -203,29 +135,14 @@ impl Product<'_> {
         let mut constants = gpu.can.element(problem.dtype)?;
         constants.extend([("SIDES", problem.sides() as u32), ("GATED", problem.gated.into())]);
         let mut params = Params {
-            m: m as u32,
-            n: n as u32,
-            batches: batches as u32,
             split_chunks: (self.plan.split_k / problem.chunk()) as u32,
             tiles: [1, 2].map(|axis| self.tiles(extent)[axis] as u32),
-            activation: self.activation as u32,
-            scales: self.scales.map(|scale| match problem.dtype {
-                DType::F64 => bytemuck::cast(scale),
-                _ => [(scale as f32).to_bits(), 0],
-            }),
-            ..Params::default()
+            ..self.finishing.params(extent)
         };
 
-        let mut terms = [None, None, None];
-        for (readable, term) in terms.iter_mut().zip(self.terms) {
-            *readable = match term.operand().map(|term| term.from(start)) {
-                Some(term) if self.is_written(term.buffer) => {
-                    Some(Readable::Copied(gpu.repack(term, extent)?))
-                }
-                term => term.map(Readable::InPlace),
-            };
-        }
-        let epilogue = self.epilogue(&terms, self.out.from(start), extent, &mut params);
+        let terms =
+            self.finishing.readable(gpu, start, extent, |buffer| self.is_written(buffer))?;
+        let epilogue = self.finishing.epilogue(&terms, start, extent, &mut params);
         if parts == 1 {
             let kernel = epilogue.bind(gpu.dispatch(self.plan.tiling.shader, &constants));
             return self.multiply(gpu, kernel, start, extent, &windows[0], params);
@@ -288,54 +205,5 @@ impl Product<'_> {
         let groups = self.tiles(extent).iter().product::<usize>() * self.splits(window);
         let work = extent.iter().product::<usize>() * window.len() * self.plan.problem.sides();
         kernel.costing(work).run(groups, params.words())
-    }
-
-    fn epilogue<'a>(
-        &self,
-        terms: &'a [Option<Readable<'_>>; 3],
-        out: Strided<'a>,
-        extent: Extent,
-        params: &mut Params,
-    ) -> Epilogue<'a> {
-        let size = self.plan.problem.dtype.size();
-        let [c, bias, residual] = terms.each_ref().map(|term| match term.as_ref()? {
-            Readable::InPlace(term) => Some(*term),
-            Readable::Copied(copy) => Some(copy.chunks().narrowed(size)),
-        });
-        let elements = [c, bias, residual, Some(out)];
-        let quads = elements.map(|it| it.and_then(|it| it.widened(4 * it.size, extent[2])));
-        let aligned = quads.iter().flatten().count() == elements.iter().flatten().count();
-        let (operands, columns) =
-            if aligned { (quads, extent[2] / 4) } else { (elements, extent[2]) };
-        let bound = operands.map(|it| it.map(|it| it.bind([extent[0], extent[1], columns])));
-        params.places = bound.map(|bound| bound.map_or([0; 4], |(_, at)| at));
-        // The bits that `gemm/epilogue.wgsl` tests: a term's own, or the next for the output.
-        let bit = |(term, shift): (_, u32)| match term {
-            Term::Absent => 0,
-            Term::Operand(_) => 1u32 << shift,
-            Term::Output => 2 << shift,
-        };
-        params.terms = self.terms.into_iter().zip([0, 2, 3]).map(bit).sum();
-        let [terms @ .., bound_out] = bound.map(|bound| bound.map(|(window, _)| window));
-        Epilogue {
-            terms,
-            out: bound_out.unwrap_or_else(|| out.bind(extent).0),
-            constants: [("QUADS", aligned.into()), ("HALF_OUT", (out.size == 2).into())],
-        }
-    }
-}
-
-/// What `gemm/epilogue.wgsl` binds.
-struct Epilogue<'a> {
-    terms: [Option<Window<'a>>; 3],
-    out: Window<'a>,
-    constants: [Constant; 2],
-}
-
-impl<'a> Epilogue<'a> {
-    fn bind(&self, mut dispatch: Dispatch<'a>) -> Dispatch<'a> {
-        dispatch.constants.extend(self.constants);
-        let [c, bias, residual] = self.terms;
-        dispatch.read(4, c).read(5, bias).read(6, residual).write(8, self.out)
     }
 }

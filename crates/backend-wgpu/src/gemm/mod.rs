@@ -1,14 +1,17 @@
 //! The fused product. This file strips a call of its types, `kernel` picks how to run it, and
 //! `launch` cuts it to the device's limits and queues it.
 
+mod finishing;
 mod kernel;
 mod launch;
 
-use sparsefuse_core::ops::{Addend, Gemm, GemmOps, GemmOutput, GemmWeights, Matrix, Packed};
+use sparsefuse_core::ops::{Gemm, GemmOps, GemmOutput, GemmWeights, Matrix, Packed};
 use sparsefuse_core::{Element, Result};
 
+use self::finishing::Term;
+pub(crate) use self::finishing::{Finishing, Params, scalar_words};
 use self::kernel::{Plan, Problem};
-use self::launch::{Product, Term};
+use self::launch::Product;
 use crate::Wgpu;
 use crate::buffer::WgpuBuffer;
 use crate::device::Gpu;
@@ -62,17 +65,6 @@ fn weights<'a, T: Element>(weights: &GemmWeights<'a, T, Wgpu>) -> Result<Strided
     }
 }
 
-fn term<'a, T: Element>(
-    name: &'static str,
-    addend: &Option<Addend<'a, T, Wgpu>>,
-) -> Result<Term<'a>> {
-    Ok(match addend {
-        None => Term::Absent,
-        Some(Addend::Output) => Term::Output,
-        Some(Addend::Operand(operand)) => Term::Operand(Strided::of(name, operand)?),
-    })
-}
-
 impl GemmOps for Wgpu {
     type Prepacked<T: Element> = PackedRows;
     type Packed24<T: Element> = PackedRows;
@@ -87,27 +79,20 @@ impl GemmOps for Wgpu {
 
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()> {
         let plan = Plan::choose(&self.0.can, problem(&call), call.kernel)?;
-        let epilogue = &call.epilogue;
-        let bias = |bias: &Option<_>| match bias {
-            Some(bias) => Strided::of("bias", bias).map(Term::Operand),
-            None => Ok(Term::Absent),
+        let out = match &call.out {
+            GemmOutput::Same(out) => Strided::new::<T>("out", out.memory, out.at)?,
+            GemmOutput::F32(out) => Strided::new::<f32>("out", out.memory, out.at)?,
         };
-        let c = match &call.gating {
-            Some(gating) => bias(&gating.bias)?,
-            None => term("c", &epilogue.c)?,
-        };
+        let mut finishing = Finishing::new(&call.epilogue, out)?;
+        if let Some(gating) = &call.gating {
+            finishing.terms[0] = Term::bias(&gating.bias)?;
+        }
         let product = Product {
             plan,
             a: Strided::of("a", &call.a)?,
             weights: weights(&call.weights)?,
             gating: call.gating.as_ref().map(|gating| weights(&gating.weights)).transpose()?,
-            terms: [c, bias(&epilogue.bias)?, term("residual", &epilogue.residual)?],
-            out: match &call.out {
-                GemmOutput::Same(out) => Strided::new::<T>("out", out.memory, out.at)?,
-                GemmOutput::F32(out) => Strided::new::<f32>("out", out.memory, out.at)?,
-            },
-            scales: [epilogue.alpha, epilogue.beta],
-            activation: epilogue.activation,
+            finishing,
         };
         self.0.call(|gpu| product.launch(gpu))
     }

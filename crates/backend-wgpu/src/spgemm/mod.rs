@@ -29,16 +29,19 @@ use crate::device::Gpu;
 use crate::transfer::{check_usage, pieces};
 
 #[derive(Clone, Copy)]
-struct Csr<'a> {
-    rows: usize,
-    nnz: usize,
-    offsets: &'a wgpu::Buffer,
-    columns: &'a wgpu::Buffer,
-    values: &'a wgpu::Buffer,
+pub(crate) struct Csr<'a> {
+    pub(crate) rows: usize,
+    pub(crate) nnz: usize,
+    pub(crate) offsets: &'a wgpu::Buffer,
+    pub(crate) columns: &'a wgpu::Buffer,
+    pub(crate) values: &'a wgpu::Buffer,
 }
 
 impl<'a> Csr<'a> {
-    fn new<T: Element>(name: &'static str, arrays: CsrArrays<'a, T, Wgpu>) -> Result<Self> {
+    pub(crate) fn new<T: Element>(
+        name: &'static str,
+        arrays: CsrArrays<'a, T, Wgpu>,
+    ) -> Result<Self> {
         check_pattern(name, arrays.pattern())?;
         check_usage(name, arrays.values, wgpu::BufferUsages::STORAGE)?;
         let CsrArrays { shape: [rows, _], nnz, offsets, columns, values } = arrays;
@@ -46,21 +49,24 @@ impl<'a> Csr<'a> {
     }
 }
 
-fn check_pattern(name: &'static str, pattern: CsrPattern<'_, Wgpu>) -> Result<()> {
+pub(crate) fn check_pattern(name: &'static str, pattern: CsrPattern<'_, Wgpu>) -> Result<()> {
     check_usage(name, pattern.offsets, wgpu::BufferUsages::STORAGE)?;
     check_usage(name, pattern.columns, wgpu::BufferUsages::STORAGE)?;
     check_entries(name, pattern.nnz as u64)
 }
 
 /// Shaders read only the low word of an offset.
-fn check_entries(what: &str, entries: u64) -> Result<()> {
+pub(crate) fn check_entries(what: &str, entries: u64) -> Result<()> {
     u32::try_from(entries).map(drop).map_err(|_| {
         Error::Unsupported(format!("{what} has {entries} entries, and wgpu takes fewer than 2³²"))
     })
 }
 
 /// The offsets of `rows`, and the index of the first within their window.
-fn offsets_window<'a>(offsets: &'a wgpu::Buffer, rows: &Range<usize>) -> (Window<'a>, u32) {
+pub(crate) fn offsets_window<'a>(
+    offsets: &'a wgpu::Buffer,
+    rows: &Range<usize>,
+) -> (Window<'a>, u32) {
     let (window, lead) = Window::around(offsets, 8 * rows.start..8 * (rows.end + 1));
     (window, lead as u32 / 8)
 }
