@@ -19,6 +19,7 @@ const EXTENTS: [[usize; 3]; 3] = [[4, 64, 4096], [136, 128, 72], [70, 67, 515]];
 pub fn add(tests: &mut Tests<Cuda>) {
     tests.add("streams::graph_replay", graph_replay);
     tests.add("streams::planned_spgemm", planned_spgemm);
+    tests.add("streams::csr_replay", csr_replay);
     tests.add("streams::adopted", adopted);
     tests.add("streams::per_thread", per_thread);
     tests.add_ignored("limits::lost_device", lost_device);
@@ -138,6 +139,43 @@ fn graph_replay(_: &Cuda, report: &mut Report) -> Result<()> {
             layer.check(report, "a dense replay", &y.to_vec()?);
             layer.pruned()?.check(report, "a 2:4 replay", &y24.to_vec()?);
         }
+    }
+    Ok(())
+}
+
+/// The matrices' first products are in the capture, where no pattern can be analysed.
+fn csr_replay(_: &Cuda, report: &mut Report) -> Result<()> {
+    const N: usize = 5000;
+    let _turn = take_turn();
+    let device = Cuda::new(0)?;
+    let random = |len| Vec::from_iter((0..len).map(|_| 0.5 + fastrand::f64()));
+    // The diagonal and a full first row.
+    let rows = Vec::from_iter((0..N).chain([0; N]));
+    let columns = Vec::from_iter((0..N).chain(0..N));
+    let mut a =
+        device.upload_csr(&CsrMatrix::from_triplets([N, N], &rows, &columns, &random(2 * N))?)?;
+    let (x, mut y) = (device.upload(&random(N), [N])?, device.zeros([N])?);
+    let mut diagonal = device.diagonal(&a).run()?;
+    let mut scaled = device.scale_rows(&a, &diagonal).run()?;
+    let mut transpose = device.transpose_csr(&a)?;
+    let mut sum = device.add_csr(&scaled, &transpose).run()?;
+    device.transpose_csr_into(&a, &mut transpose)?;
+    let mut work = |a: &Csr<f64, Cuda>, y: &mut Tensor<f64, Cuda>| {
+        device.diagonal(a).run_into(&mut diagonal)?;
+        device.scale_rows(a, &diagonal).run_into(&mut scaled)?;
+        device.transpose_csr_into(a, &mut transpose)?;
+        device.add_csr(&scaled, &transpose).run_into(&mut sum)?;
+        device.spmm(&sum, &x).run_into(&mut *y)?;
+        device.spmm(a, &x).add_into(y)
+    };
+    // The second capture has the analyses of the first round's direct calls.
+    for _ in 0..2 {
+        let graph = capture(&device, &mut || work(&a, &mut y))?;
+        a.set_values(&random(a.nnz()))?;
+        driver(graph.launch())?;
+        let replayed = y.to_vec()?;
+        work(&a, &mut y)?;
+        report.expect(replayed == y.to_vec()? && replayed[0] > 0.0, "a replay equals the calls");
     }
     Ok(())
 }

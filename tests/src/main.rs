@@ -28,7 +28,7 @@ fn main() -> ExitCode {
     #[cfg(feature = "any")]
     if let Some(mut tests) = suite.open("any", sparsefuse::AnyDevice::auto) {
         // The device inside has had its kernels forced under its own name.
-        tests.memory().matmul_forcing(&[]).backward().spgemm();
+        tests.memory().matmul_forcing(&[]).backward().spgemm().csr();
     }
 
     #[cfg(feature = "wgpu")]

@@ -43,6 +43,9 @@ const FULL_PARTS: &[&str] = &[
     "filters::by_value::f16",
     "filters::top_k::f16",
     "transposes::matrices",
+    "csr::long_rows::f64",
+    "csr::vectors::f16",
+    "csr::sums::f16",
 ];
 const PLAIN_PARTS: &[&str] = &[
     "memory::",
@@ -53,6 +56,8 @@ const PLAIN_PARTS: &[&str] = &[
     "spgemm::long_b_rows::f32",
 ];
 const CRAMPED_PARTS: &[&str] = &[
+    "csr::long_rows::f32",
+    "csr::diagonals::f16",
     "api::",
     "prune::shapes",
     "backward::large::f16",
@@ -92,7 +97,7 @@ pub fn register(suite: &mut Suite) {
     let plain = WgpuOptions { disabled_features, limits: Some(Limits::default()) };
     if let Some(mut tests) = suite.open("wgpu-plain", || Wgpu::with_options(&plain)) {
         spare_software(&mut tests, PLAIN_PARTS);
-        tests.memory().matmul_forcing(&["stream", "tiled-large"]).spgemm();
+        tests.memory().matmul_forcing(&["stream", "tiled-large"]).spgemm().csr();
         tests.add("api::many_workgroups", many_workgroups);
     }
 
@@ -101,7 +106,7 @@ pub fn register(suite: &mut Suite) {
     let cramped = WgpuOptions { limits: Some(limits), ..WgpuOptions::default() };
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
         spare_software(&mut tests, CRAMPED_PARTS);
-        tests.matmul_forcing(&[]).backward().add("api::spgemm_windows", spgemm_windows);
+        tests.matmul_forcing(&[]).backward().csr().add("api::spgemm_windows", spgemm_windows);
     }
 }
 
@@ -150,6 +155,12 @@ fn one_arena(dev: &Wgpu, report: &mut Report) -> Result<()> {
             report.expect(found == expected, format_args!("{found:?} from {kernel} is 8.5"));
         }
     }
+    let row = CsrMatrix::new([1, 8], vec![0, 2], vec![1, 7], vec![f16::ONE; 2])?;
+    let (row, mut same) = (dev.upload_csr(&row)?, arena.clone());
+    let out = dev.view_mut(&mut same, Layout::packed([1, 1])?.at(9))?;
+    dev.spmm(&row, ones.t()).bias(bias).run_into(out)?;
+    let found = dev.read::<f16>(&arena, 9..10)?[0];
+    report.expect(found.to_f32() == 2.5, format_args!("{found} from a CSR product is 2.5"));
     Ok(())
 }
 

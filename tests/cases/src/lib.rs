@@ -6,6 +6,7 @@
 mod array;
 mod backward;
 mod compare;
+mod csr;
 mod limits;
 mod matmul;
 mod memory;

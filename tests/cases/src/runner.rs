@@ -11,7 +11,7 @@ use sparsefuse_core::{Backend, DType, Device, Error, Result};
 use crate::matmul::Sequence;
 use crate::properties::Property;
 use crate::report::Report;
-use crate::{backward, limits, matmul, memory, prune, spgemm};
+use crate::{backward, csr, limits, matmul, memory, prune, spgemm};
 
 const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
 const BACKENDS: [&str; 6] = ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "any"];
@@ -152,7 +152,7 @@ impl<D: Device> Tests<'_, D> {
     where
         D: Backend,
     {
-        self.memory().matmul().backward().spgemm()
+        self.memory().matmul().backward().spgemm().csr()
     }
 
     /// Adds the tests of buffers, tensors and views.
@@ -213,6 +213,15 @@ impl<D: Device> Tests<'_, D> {
         D: SpgemmOps,
     {
         spgemm::register(&mut self.group, &spgemm::subjects(&self.device));
+        self
+    }
+
+    /// Adds the tests of CSR times dense, and of the entry-wise CSR calls.
+    pub fn csr(&mut self) -> &mut Self
+    where
+        D: Backend,
+    {
+        csr::register(&mut self.group, &csr::subjects(&self.device));
         self
     }
 

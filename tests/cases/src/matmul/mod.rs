@@ -7,7 +7,7 @@ mod forced;
 mod layouts;
 mod numerics;
 mod precision;
-mod random;
+pub mod random;
 mod shapes;
 pub mod subject;
 mod variants;

@@ -77,7 +77,7 @@ fn broadcastable(shape: &[usize]) -> Vec<usize> {
     shape[start..].iter().map(|&extent| if one_in(6) { 1 } else { extent }).collect()
 }
 
-fn epilogue(case: Case) -> Case {
+pub fn epilogue(case: Case) -> Case {
     let finish = pick(&[Finish::Run, Finish::RunInto, Finish::AddInto, Finish::Update]);
     let mut case = case.finished_by(finish);
     let shape = case.out.shape.clone();

@@ -108,10 +108,10 @@ fn probe(subject: &(dyn Subject + 'static), dtype: DType) -> Result<()> {
     subject.matmul(&Case::new([1, 1, 1]).call(dtype, Form::Dense), None).map(drop)
 }
 
-struct On<T, D>(D, PhantomData<T>);
+pub struct On<T, D>(pub D, pub PhantomData<T>);
 
 /// A [`Stored`] on the device.
-pub struct Uploaded<T: Element, D: Sparse24Ops>(Tensor<T, D>, Layout);
+pub struct Uploaded<T: Element, D: Sparse24Ops>(pub Tensor<T, D>, pub Layout);
 
 impl<T: Element, D: Sparse24Ops> Uploaded<T, D> {
     pub fn new(device: &D, stored: &Stored) -> Result<Self> {
@@ -148,16 +148,19 @@ impl<T: Element, D: Sparse24Ops> DeviceWeights<T, D> {
     }
 }
 
-fn download<T: Element, D: Sparse24Ops>(tensor: &Tensor<T, D>) -> Result<Stored> {
+pub fn download<T: Element, D: Sparse24Ops>(tensor: &Tensor<T, D>) -> Result<Stored> {
     Ok(Stored::packed(&tensor.shape(), tensor.to_vec()?))
 }
 
 impl<T: Element, D: Sparse24Ops> On<T, D> {
-    fn upload<E: Element>(&self, stored: &Stored) -> Result<Uploaded<E, D>> {
+    pub fn upload<E: Element>(&self, stored: &Stored) -> Result<Uploaded<E, D>> {
         Uploaded::new(&self.0, stored)
     }
 
-    fn upload_any<E: Element>(&self, stored: Option<&Stored>) -> Result<Option<Uploaded<E, D>>> {
+    pub fn upload_any<E: Element>(
+        &self,
+        stored: Option<&Stored>,
+    ) -> Result<Option<Uploaded<E, D>>> {
         stored.map(|stored| self.upload(stored)).transpose()
     }
 

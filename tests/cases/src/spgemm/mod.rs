@@ -6,7 +6,7 @@ mod contract;
 #[cfg(feature = "data")]
 mod data;
 mod filters;
-mod matrices;
+pub mod matrices;
 mod patterns;
 mod plans;
 mod random;
