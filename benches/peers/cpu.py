@@ -13,6 +13,7 @@ os.environ.update(KMP_BLOCKTIME="3", GOMP_SPINCOUNT="50000", OPENBLAS_THREAD_TIM
 
 import cpu_dense
 import cpu_libraries as libraries
+import spmm
 import surroundings
 from harness import (
     Run,
@@ -114,7 +115,7 @@ if __name__ == "__main__":
             triangles,
         )
     }
-    sections |= surroundings.SECTIONS
+    sections |= {"spmm": spmm.on_cpu} | surroundings.SECTIONS
     arguments = parser(__doc__, sections, rotate_mib=0)
     arguments.add_argument("--gemm-crate", action="store_true", help="time the gemm crate too")
     arguments.add_argument("--seed", type=int, default=1, help="of the products' untuned shapes")
@@ -122,6 +123,7 @@ if __name__ == "__main__":
     peers = ["MKL", "GraphBLAS", "SciPy"]
     arguments.add_argument("--spgemm-peers", nargs="+", choices=peers, default=peers)
     arguments.set_defaults(devices=["cpu"])
+    spmm.add_options(arguments)
     options = arguments.parse_args()
     binary = options.binary or build(["gemm-peer"] * options.gemm_crate)
     run_sections(

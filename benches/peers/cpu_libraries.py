@@ -145,7 +145,9 @@ class MklMatrix:
         self.handle = ctypes.c_void_p()
         if borrowed is not None:
             arrays = borrowed.indptr, borrowed.indptr[1:], borrowed.indices, borrowed.data
-            create, out = mkl().mkl_sparse_d_create_csr, ctypes.byref(self.handle)
+            letter = "s" if borrowed.dtype == np.float32 else "d"
+            create = getattr(mkl(), f"mkl_sparse_{letter}_create_csr")
+            out = ctypes.byref(self.handle)
             succeed(create(out, SPARSE_BASE_ZERO, *borrowed.shape, *map(address, arrays)))
 
     def __del__(self) -> None:

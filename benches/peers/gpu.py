@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import gpu_libraries as libraries
+import spmm
 import surroundings
 from harness import (
     BYTES,
@@ -259,7 +260,7 @@ def top_k(run: Run) -> None:
 if __name__ == "__main__":
     layers = (dense, gated, batched, accuracy, sparse24, prune, latency, wgpu)
     sections = {f.__name__: f for f in (*layers, spgemm, planned, scratch, growth, top_k)}
-    sections |= surroundings.SECTIONS
+    sections |= {"spmm": spmm.on_gpus} | surroundings.SECTIONS
     arguments = parser(__doc__, sections, rotate_mib=256)
     arguments.add_argument(
         "--devices", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"]
@@ -267,6 +268,7 @@ if __name__ == "__main__":
     arguments.add_argument(
         "--search-seconds", type=float, default=25, help="for all cuSPARSELt searches"
     )
+    spmm.add_options(arguments)
     options = arguments.parse_args()
     binary = options.binary or build(options.devices)
     # The CPU device only hands the matrices to cuSPARSE.

@@ -15,6 +15,7 @@ use sparsefuse_cli::timing::{
 
 use crate::dense_cases::{batched, multiply_files};
 use crate::matrices::Source;
+use crate::spmm_cases::spmm;
 use crate::strided::{Pools, Strided};
 use crate::surroundings::{Work, round_trip, transfers, validation};
 use crate::{Result, sparse_cases};
@@ -65,6 +66,11 @@ enum Case {
     },
     Spgemm {
         source: Source,
+    },
+    /// CSR times dense, for each dtype and width.
+    Spmm {
+        source: Source,
+        cases: Vec<(String, usize)>,
     },
     Planned {
         source: Source,
@@ -192,6 +198,7 @@ impl Request {
                 let timed = time_spgemm(device, &source.matrix()?, method)?;
                 json!({ "us": timed.median_us, "nnz": timed.nnz })
             }
+            Case::Spmm { source, cases } => spmm(device, &source.matrix()?, &cases, method)?,
             Case::Planned { source } => sparse_cases::planned(device, &source.matrix()?, method)?,
             Case::Scratch { source } => sparse_cases::scratch(device, &source.matrix()?)?,
             Case::Growth { source } => sparse_cases::growth(device, &source.matrix()?, method)?,

@@ -8,6 +8,7 @@ mod gemm_peer;
 mod made_up;
 pub mod matrices;
 mod sparse_cases;
+mod spmm_cases;
 pub mod strided;
 pub mod surroundings;
 #[path = "../../crates/sparsefuse/examples/names/tf_idf.rs"]
