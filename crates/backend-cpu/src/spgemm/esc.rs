@@ -11,12 +11,10 @@ use std::sync::Arc;
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
-use super::operands::{Row, SLACK, Sink};
+use super::operands::{Row, SLACK, Sink, is_thin};
 use super::simd::{MAX_SHORT_SORT, ShortRows, Simd, Sorted};
 use crate::buffer::{CpuBuffer, Pool};
 
-/// Rows of B are copied in whole steps of this many entries, so most take no branch.
-const STEP: usize = 8;
 const MAX_DIGIT_BITS: u32 = 11;
 const MIN_RADIX_SORT: usize = 64;
 
@@ -104,12 +102,16 @@ impl<M: Arithmetic> List<M> {
     pub fn expand(&mut self, simd: Simd, row: &Row<M>) {
         simd.with_wide_vectors(
             #[inline(always)]
-            || self.list_products(row),
+            || match is_thin(row.products, &row.terms) {
+                true => self.list_products::<2>(row),
+                false => self.list_products::<8>(row),
+            },
         );
     }
 
+    /// Copies rows of B in whole steps of `STEP` entries, so that most take no branch.
     #[inline(always)]
-    fn list_products(&mut self, row: &Row<M>) {
+    fn list_products<const STEP: usize>(&mut self, row: &Row<M>) {
         assert!(row.products <= self.capacity());
         let (b_columns, b_values) = (row.operands.b.columns, row.operands.b_values);
         let (columns, sums) = (self.columns.as_mut_ptr(), self.sums.as_mut_ptr());

@@ -107,6 +107,12 @@ const PREFETCH_TERMS: usize = 12;
 /// The hardware prefetches the rest of a longer row.
 const PREFETCH_ENTRIES: usize = 24;
 
+/// Whether most of the terms meet a row of B with one entry or none.
+#[inline(always)]
+pub(super) fn is_thin(products: usize, terms: &Range<usize>) -> bool {
+    2 * products < 3 * terms.len()
+}
+
 impl<'a, M: Arithmetic> Row<'a, M> {
     /// All the terms of `rows`.
     #[inline(always)]
@@ -118,7 +124,7 @@ impl<'a, M: Arithmetic> Row<'a, M> {
     ) -> Self {
         let Operands { a, b, .. } = operands;
         let terms = a.offsets[rows.start] as usize..a.offsets[rows.end] as usize;
-        let cached = if products < 2 * terms.len() { NEAR_ENTRIES } else { CACHED_ENTRIES };
+        let cached = if is_thin(products, &terms) { NEAR_ENTRIES } else { CACHED_ENTRIES };
         let prefetch = b.columns.len() > cached && tiles.is_none();
         let span = 0..b.width as u32;
         Self { operands, tiles, regions: None, terms, products, span, clipped: false, prefetch }
@@ -154,6 +160,7 @@ impl<'a, M: Arithmetic> Row<'a, M> {
     pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, usize, Range<usize>)) {
         let &Operands { a, b, a_values, b_values } = self.operands;
         let (clipped, prefetches) = (self.clipped, self.prefetch);
+        let is_thin = is_thin(self.products, &self.terms);
         let misses = self.regions.map(|regions| regions.misses(&self.span));
         // SAFETY: it is called with columns of A, and B has an offset for each and one more.
         let offset = |row: usize| unsafe { *b.offsets.get_unchecked(row) as usize };
@@ -163,11 +170,14 @@ impl<'a, M: Arithmetic> Row<'a, M> {
                 prefetch(b.offsets, far as usize);
                 let near = a.columns[term + PREFETCH_TERMS] as usize;
                 let first = offset(near);
-                let last = offset(near + 1).min(first + PREFETCH_ENTRIES).saturating_sub(1);
-                [first, last].into_iter().for_each(|entry| prefetch(b.columns, entry));
-                [first, (first + last) / 2, last]
-                    .into_iter()
-                    .for_each(|entry| prefetch(b_values, entry));
+                prefetch(b.columns, first);
+                prefetch(b_values, first);
+                if !is_thin {
+                    let last = offset(near + 1).min(first + PREFETCH_ENTRIES).saturating_sub(1);
+                    prefetch(b.columns, last);
+                    prefetch(b_values, (first + last) / 2);
+                    prefetch(b_values, last);
+                }
             }
             let row = row as usize;
             let entries = match clipped {

@@ -17,9 +17,9 @@ use crate::buffer::{CpuBuffer, Pool};
 const ROW_COST: usize = 8;
 const TERM_COST: usize = 2;
 /// Less work than this does not pay for waking a thread.
-const MIN_COST_PER_WORKER: usize = 12 << 10;
+const MIN_COST_PER_WORKER: usize = 8 << 10;
 /// Nor does counting the products of fewer rows and terms than this.
-const MIN_COUNTED_PER_WORKER: usize = 16 << 10;
+const MIN_COUNTED_PER_WORKER: usize = 4 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
 pub(super) const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
 pub(super) const MAX_TASK_ROWS: usize = TASK_COSTS.end / ROW_COST;

@@ -158,9 +158,15 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
     }
 
     fn row(&self, index: usize) -> Row<'a, M> {
+        self.joined(index..index + 1, self.job.plan.work[index].products())
+    }
+
+    /// Consecutive rows as one.
+    #[inline(always)]
+    fn joined(&self, rows: Range<usize>, products: usize) -> Row<'a, M> {
         let Job { operands, plan, tiles, .. } = self.job;
-        let work = plan.work[index];
-        let mut row = Row::new(operands, tiles.as_ref(), index..index + 1, work.products());
+        let work = plan.work[rows.start];
+        let mut row = Row::new(operands, tiles.as_ref(), rows, products);
         // Related rows walk steadily through B, which the hardware prefetches.
         row.prefetch &= work.shift().is_none();
         row
@@ -204,7 +210,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
     }
 
     fn accumulate_rows(&mut self, rows: Range<usize>, mut out: Output<M::Sum>) -> Result<usize> {
-        let Job { operands, plan, filter, .. } = self.job;
+        let Job { plan, filter, .. } = self.job;
         let mut next = rows.start;
         while let work @ [_, ..] = &plan.work[next..rows.end] {
             let mut row = self.row(next);
@@ -218,9 +224,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
                     is_matched(work[place].products(), mask.entries(next + place).len())
                 })
             {
-                (row.terms.end, row.products) =
-                    (operands.a.offsets[next + count] as usize, products);
-                self.accumulate_masked_batch(&row, next..next + count, mask, &mut out)?;
+                self.accumulate_masked_batch(next..next + count, products, mask, &mut out)?;
                 count
             } else if filter.mask.is_some() || filter.upper_triangle && is_worth_clipping {
                 let entries = self.accumulate_piece(next, row.span, out.sink())?;
@@ -229,9 +233,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             } else if let (count @ 1.., products) =
                 self.gather_batch(work, |chooser, place| chooser.batches(&work[place..]))
             {
-                (row.terms.end, row.products) =
-                    (operands.a.offsets[next + count] as usize, products);
-                self.accumulate_batch(&row, next..next + count, &mut out)?;
+                self.accumulate_batch(next..next + count, products, &mut out)?;
                 count
             } else {
                 let accumulator = self.chooser.choose(&mut row, work);
@@ -283,14 +285,15 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         Ok(done)
     }
 
-    /// Computes the rows that [`gather_batch`](Self::gather_batch) noted, given as one in `batch`.
+    /// Computes the rows that [`gather_batch`](Self::gather_batch) noted.
     fn accumulate_batch(
         &mut self,
-        batch: &Row<M>,
         rows: Range<usize>,
+        products: usize,
         out: &mut Output<M::Sum>,
     ) -> Result<()> {
         self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
+        let batch = &self.joined(rows.clone(), products);
         let (simd, lengths) = (self.job.simd, &mut self.lengths[..rows.len()]);
         let offsets = &batch.operands.a.offsets[rows.start..=rows.end];
         let entries = if batch.terms.len() <= rows.len()
@@ -308,12 +311,13 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
     /// As [`accumulate_batch`](Self::accumulate_batch), for the entries that `mask` has too.
     fn accumulate_masked_batch(
         &mut self,
-        batch: &Row<M>,
         rows: Range<usize>,
+        products: usize,
         mask: &Structure,
         out: &mut Output<M::Sum>,
     ) -> Result<()> {
         self.list.reserve(self.job.pool, BATCH_PRODUCTS, BATCH_PRODUCTS)?;
+        let batch = &self.joined(rows.clone(), products);
         let (simd, lengths) = (self.job.simd, &mut self.lengths[..rows.len()]);
         self.list.expand(simd, batch);
         let offsets = &mask.offsets[rows.start..=rows.end];
