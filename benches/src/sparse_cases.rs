@@ -125,8 +125,7 @@ fn peak_bytes(device: &AnyDevice, reset: bool) -> Result<usize> {
             if reset {
                 cuda.trim_memory()?;
             }
-            let (free, total) = cuda.context().mem_get_info()?;
-            Ok(total - free)
+            Ok(cuda.memory_held()?)
         }
         _ => Err("peak memory is measured on the CPU and on CUDA only".into()),
     }

@@ -198,6 +198,23 @@ impl Cuda {
         self.0.pool.in_use()
     }
 
+    /// As [`memory_in_use`](Self::memory_in_use), with the freed memory that is kept for reuse.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// drop(dev.zeros::<f32>([1 << 20])?);
+    /// assert!(dev.memory_held()? >= dev.memory_in_use()?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn memory_held(&self) -> Result<usize> {
+        self.synchronize()?;
+        self.0.pool.held()
+    }
+
     /// For a large copy, which runs on other streams: waits until this one is idle.
     fn staging(&self) -> Result<MutexGuard<'_, Staging>> {
         self.synchronize()?;

@@ -75,11 +75,19 @@ impl Pool {
 
     /// The bytes that are lent out, or 0 without a pool.
     pub fn in_use(&self) -> Result<usize> {
+        self.bytes(sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+    }
+
+    /// The bytes that are lent out or kept, or 0 without a pool.
+    pub fn held(&self) -> Result<usize> {
+        self.bytes(sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+    }
+
+    fn bytes(&self, kind: sys::CUmemPool_attribute) -> Result<usize> {
         let Some(pool) = self.0 else { return Ok(0) };
-        let used = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
-        // SAFETY: the handle is alive, and the call writes this attribute as a u64.
+        // SAFETY: the handle is alive, and no attribute is larger than a u64.
         let bytes = unsafe {
-            output(|bytes: *mut u64| sys::cuMemPoolGetAttribute(pool, used, bytes.cast()))
+            output(|bytes: *mut u64| sys::cuMemPoolGetAttribute(pool, kind, bytes.cast()))
         };
         Ok(bytes.check()? as usize)
     }

@@ -41,12 +41,12 @@ struct Alone {
 // Warps that share sums pass a token round a ring, and load their next batch while others add.
 // All warps of the block make the same calls: `open`, then `take` and `pass` in turn, then `close`.
 class Ring {
-public:
+  public:
     // The block syncs before it first opens a ring.
     DEVICE Ring() {
         __shared__ u64 barriers[32];
         own = u32(__cvta_generic_to_shared(barriers + warp()));
-        if (lane() == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(own) : "memory");
+        if (lane() == 0) asm volatile("mbarrier.init.shared.b64 [%0], 32;" ::"r"(own) : "memory");
     }
 
     // Rings of `warps` neighbours, a power of 2.
@@ -75,9 +75,9 @@ public:
         parity ^= 1;
     }
 
+    // Every lane arrives, and so releases its own sums.
     DEVICE void pass() const {
-        __syncwarp();
-        if (is_shared() && lane() == 0) {
+        if (is_shared()) {
             asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(next)
                          : "memory");
         }
@@ -87,7 +87,7 @@ public:
         if (is_first) take();
     }
 
-private:
+  private:
     u32 own, next;  // addresses of barriers
     u32 parity = 0;
     bool is_first;

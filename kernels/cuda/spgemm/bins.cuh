@@ -18,10 +18,10 @@ DEVICE u32 estimate_work(u32 length, Profile row) {
     return max(row.products, 4 * min(length, NONE / 4));
 }
 
-// The two kernels with 64-bit keys take any span, and they alone select by rank.
-DEVICE Bin esc_bin(u32 work, u32 span, bool ranks) {
+// The two kernels with 64-bit keys take any span.
+DEVICE Bin esc_bin(u32 work, u32 span) {
     const u32 slots = max(64u, 1u << (32 - __clz(min(work, 4096u) - 1)));
-    if (slots > 2048 || ranks || !packs(span, slots)) return work <= 256 ? EscWide : EscWindows;
+    if (slots > 2048 || !packs(span, slots)) return work <= 256 ? EscWide : EscWindows;
     return Bin(Esc64 - (__ffs(slots / 64) - 1));
 }
 
@@ -43,22 +43,20 @@ DEVICE Bin choose_bin(const Problem& p, u32 length, Profile row, u64 all_product
     if (p.filter.mask_leads)
         return block_bin(p, u64(row.entries) * MASKED_ENTRY_BYTES, work, warp_work);
 
-    const bool ranks = row.entries > p.filter.top_k;
-    const bool warp_hashes = row.entries <= 256 && packs(span, 512) && !ranks;
+    const bool warp_hashes = row.entries <= 256 && packs(span, 512);
     const Bin hash = row.entries <= 128 ? Hash128 : Hash256;
     if (p.algorithm == Algorithm::Hash)
         return warp_hashes && work <= 4 * warp_work ? hash : HashWindows;
-    if (p.algorithm == Algorithm::Esc || work <= 256) return esc_bin(work, span, ranks);
+    if (p.algorithm == Algorithm::Esc || work <= 256) return esc_bin(work, span);
 
     // Other accumulators add one row of b after another, which is slow where those are short.
-    if (work <= 2048 && row.products / 6 < length && !ranks) return esc_bin(work, span, ranks);
+    if (work <= 2048 && row.products / 6 < length) return esc_bin(work, span);
     // A bitmap needs no sort, but its cost grows with the span. Hashing sorts entries where ESC
     // sorts products, so it pays when many products share a column.
     const bool is_dense = span / 16 <= work;
     if (!is_dense && warp_hashes && work <= warp_work && row.products / 2 >= row.entries)
         return hash;
-    if (!is_dense && ((work <= 512 && !ranks) || span / 256 > work))
-        return esc_bin(work, span, ranks);
+    if (!is_dense && (work <= 512 || span / 256 > work)) return esc_bin(work, span);
     // Wider rows go window by window.
     const u32 window = min(span, 1u << 18);
     return block_bin(p, window / 5 + u64(10.0f * row.entries * window / span), work, warp_work);

@@ -16,7 +16,7 @@ struct Bitmap {
     static constexpr u32 SIZE = ANY_BLOCK, STEPS = 4, MARK_STEPS = 8;
     using Threads = Team<SIZE>;
     using V = Accumulator<T>;
-    using Writer = RowWriter<T, SIZE, true>;
+    using Writer = RowWriter<T, SIZE>;
 
     Products<T, SIZE>& products;
     const Window window;

@@ -16,7 +16,7 @@ struct Esc {
     static constexpr u32 ITEMS = 8, CAPACITY = SIZE * ITEMS;
     using Threads = Team<SIZE>;
     using V = Accumulator<T>;
-    using Writer = RowWriter<T, SIZE, sizeof(Key) == 8>;
+    using Writer = RowWriter<T, SIZE>;
     using Packed = SortKey<Key, CAPACITY>;
 
     struct Carries {

@@ -21,19 +21,26 @@ DEVICE u32 count_below(const u32* columns, u32 count, u32 column) {
 
 template <class T>
 struct Bits {
-    static constexpr u64 SIGN = 1ull << (8 * sizeof(T) - 1);
-    u64 bits = 0;
+    using Word = std::conditional_t<sizeof(T) == 8, u64, u32>;
+    static constexpr Word SIGN = Word(1) << (8 * sizeof(T) - 1);
+    Word bits = 0;
 
     DEVICE Bits(T value) { memcpy(&bits, &value, sizeof(T)); }
-    DEVICE u64 magnitude() const { return bits & (SIGN - 1); }
+    DEVICE Word magnitude() const { return bits & (SIGN - 1); }
 
     // As `rank_key` in ops-sparse.
-    DEVICE u64 rank(const Filter& filter, bool by_magnitude) const {
-        const u64 size = min(magnitude(), filter.nan_magnitude);
+    DEVICE Word rank(const Filter& filter, bool by_magnitude) const {
+        const Word nan = Word(filter.nan_magnitude), size = min(magnitude(), nan);
         if (by_magnitude) return size;
-        return (bits & SIGN) && size < filter.nan_magnitude ? SIGN - size : SIGN + size;
+        return (bits & SIGN) && size < nan ? SIGN - size : SIGN + size;
     }
 };
+
+// What `top_k` compares.
+template <class T>
+DEVICE auto rank_of(const Filter& filter, T value) {
+    return Bits<T>(value).rank(filter, filter.by_magnitude);
+}
 
 // Whether an entry passes by place and by value.
 template <class T>
@@ -57,8 +64,8 @@ struct Entry {
     V sum;
 };
 
-// Takes a row's entries in column order. Rows that `top_k` shortens go only to kernels with RANKS.
-template <class T, u32 SIZE, bool RANKS>
+// Takes a row's entries in column order.
+template <class T, u32 SIZE>
 struct RowWriter {
     using Threads = Team<SIZE>;
     const Problem& p;
@@ -71,7 +78,7 @@ struct RowWriter {
         : RowWriter(p, row, row.exists() && p.values ? p.offsets[row.index] : 0) {}
 
     // For a team within a warp: the writer of the team at `first_lane`, run by the whole warp.
-    DEVICE RowWriter<T, 32, RANKS> for_warp(u32 first_lane) const {
+    DEVICE RowWriter<T, 32> for_warp(u32 first_lane) const {
         Row theirs;
         theirs.index = __shfl_sync(ALL_LANES, row.index, first_lane);
         return {p, theirs, __shfl_sync(ALL_LANES, start, first_lane)};
@@ -80,7 +87,8 @@ struct RowWriter {
     // Takes `entry(0)` to `entry(count - 1)`.
     template <class Source>
     DEVICE void append(u32 count, Source entry) {
-        if (!p.filter.needs_count && (!RANKS || p.filter.top_k == NONE)) {
+        const bool overflows = u64(written) + count > p.filter.top_k;
+        if (!p.filter.needs_count && !overflows) {
 #pragma unroll 2
             for (u32 i = Threads::rank(); i < count; i += Threads::size()) {
                 const auto [column, sum] = entry(i);
@@ -90,12 +98,10 @@ struct RowWriter {
             return;
         }
         // Where the row may overflow, what it holds competes with the newcomers.
-        const bool contested = RANKS && p.values && u64(written) + count > p.filter.top_k;
+        const bool contested = p.values && overflows;
         const u32 held = contested ? written : 0;
         const auto candidate = [&](u32 i) -> Rounded {
-            if constexpr (RANKS) {
-                if (i < held) return {p.columns[start + i], static_cast<T*>(p.values)[start + i]};
-            }
+            if (i < held) return {p.columns[start + i], static_cast<T*>(p.values)[start + i]};
             if (i - held >= count) return {NONE, T()};
             const auto [column, sum] = entry(i - held);
             const T value = narrow<T>(p, sum);
@@ -104,7 +110,7 @@ struct RowWriter {
                                    keeps(p.filter, row.index, column, value, !p.filter.mask_leads));
             return {kept ? column : NONE, value};
         };
-        Cut cut = {};
+        Cut cut = {0, NONE};
         if (contested) {
             Threads::sync();
             cut = find_cut(held + count, candidate);
@@ -113,18 +119,18 @@ struct RowWriter {
 #pragma unroll 1
         for (u32 base = 0; base < held + count; base += Threads::size()) {
             const Rounded next = candidate(base + Threads::rank());
-            bool kept = next.column != NONE;
+            const bool is_above = next.column != NONE && rank(next) > cut.rank;
+            const bool ties = next.column != NONE && rank(next) == cut.rank;
+            // One scan counts both kinds, the ties in its upper half.
+            const auto staying = [&](u32 both) { return u16(both) + min(both >> 16, cut.ties); };
             u32 total;
-            if (contested) {
-                const bool ties = kept && rank(next) == cut.rank;
-                const u32 earlier_ties = Threads::scan(u32(ties), total);
-                kept = ties ? earlier_ties < cut.ties : kept && rank(next) > cut.rank;
-                cut.ties -= min(cut.ties, total);
-                Threads::sync();
-            }
-            const u32 place = Threads::scan(u32(kept), total);
-            if (kept && p.values) store(written + place, next);
-            written += total;
+            const u32 before = Threads::scan(u32(is_above | ties << 16), total);
+            // The stores may overwrite what other lanes have just loaded.
+            __syncwarp();
+            if (p.values && (is_above || (ties && before >> 16 < cut.ties)))
+                store(written + staying(before), next);
+            written += staying(total);
+            cut.ties -= min(cut.ties, total >> 16);
         }
     }
 
@@ -133,7 +139,9 @@ struct RowWriter {
             p.lengths[row.index] = min(written, p.filter.top_k);
     }
 
-private:
+  private:
+    using Rank = typename Bits<T>::Word;
+
     struct Rounded {
         u32 column;
         T value;
@@ -141,44 +149,59 @@ private:
 
     // All that rank above `rank` stay, and the first `ties` of those that equal it.
     struct Cut {
-        u64 rank;
+        Rank rank;
         u32 ties;
     };
 
-    DEVICE u64 rank(Rounded entry) const {
-        return Bits<T>(entry.value).rank(p.filter, p.filter.by_magnitude);
-    }
+    DEVICE Rank rank(Rounded entry) const { return rank_of(p.filter, entry.value); }
 
     // Settles the k-th rank from its top bit down, skipping the bits in which all candidates agree.
+    // Each thread keeps its best few in registers, and looks at the others again only if they may
+    // decide a bit.
     template <class Candidate>
     DEVICE Cut find_cut(u32 count, Candidate candidate) const {
-        const u32 k = p.filter.top_k;
-        u64 least = 0, open_bits = 0, trial = 0;
-        u32 above = 0;  // how many rank above anything that `least` can still become
-        for (bool first = true;; first = false) {
-            u64 ones = 0, zeros = 0;
-            u32 reached = 0;
+        const auto for_each_rank = [&](auto visit) {
 #pragma unroll 1
             for (u32 i = Threads::rank(); i < count; i += Threads::size()) {
-                const Rounded next = candidate(i);
-                if (next.column == NONE) continue;
-                const u64 key = rank(next);
-                ones |= key, zeros |= ~key, reached += key >= trial;
+                if (const Rounded next = candidate(i); next.column != NONE) visit(rank(next));
             }
-            reached = Threads::sum(reached);
-            if (reached == k || (first && reached < k)) return {trial, NONE};
-            if (first) {
-                zeros = Threads::any_bits(zeros);
-                least = ~zeros, open_bits = Threads::any_bits(ones) & zeros;
-            } else if (reached > k) {
-                least = trial;
-            } else {
-                above = reached;
+        };
+        constexpr u32 FEW = 3;
+        const u32 k = p.filter.top_k;
+        Rank best[FEW] = {}, ones = 0, zeros = 0;
+        u32 own = 0;
+        for_each_rank([&](Rank key) {
+            ones |= key, zeros |= ~key, own++;
+#pragma unroll
+            for (Rank& held : best) {
+                const Rank lower = min(held, key);
+                held = max(held, key), key = lower;
             }
-            if (open_bits == 0) return {least, k - above};
-            const u64 bit = 1ull << (63 - __clzll(open_bits));
-            open_bits ^= bit, trial = least | bit;
+        });
+        if (Threads::sum(own) <= k) return {0, NONE};
+
+        zeros = Threads::any_bits(zeros);
+        Rank least = ~zeros;
+        u32 above = 0;  // how many rank above anything that `least` can still become
+#pragma unroll 1
+        for (Rank open_bits = Threads::any_bits(ones) & zeros; open_bits != 0;) {
+            const Rank bit = Rank(1) << (63 - __clzll(open_bits)), trial = least | bit;
+            open_bits ^= bit;
+            u32 seen = 0;
+#pragma unroll
+            for (const Rank held : best) seen += held >= trial;
+            const bool has_more = seen == FEW && own > FEW;
+            const u32 both = Threads::sum(seen | u32(has_more) << 16);
+            u32 reached = u16(both);
+            if (reached <= k && both >> 16) {
+                if (has_more) seen = 0, for_each_rank([&](Rank key) { seen += key >= trial; });
+                reached = Threads::sum(seen);
+            }
+            if (reached == k) return {trial, NONE};
+            if (reached > k) least = trial;
+            else above = reached;
         }
+        return {least, k - above};
     }
 
     // Streaming stores leave the cache to b. A plan's repeat has its columns already.

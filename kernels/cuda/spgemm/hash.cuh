@@ -18,7 +18,7 @@ struct Hash {
     static constexpr u32 SLOT_BITS = std::countr_zero(SLOTS);
     using Threads = Team<SIZE>;
     using V = Accumulator<T>;
-    using Writer = RowWriter<T, SIZE, Threads::IS_BLOCK>;
+    using Writer = RowWriter<T, SIZE>;
     using Packed = SortKey<Key, SLOTS>;
 
     struct Shared {

@@ -18,7 +18,7 @@ DEVICE void masked_rows(const Problem& p) {
     const Task task(p, blockIdx.x);
     const Span mask(p.filter.mask_offsets, task.row.index);
     Products<T, ANY_BLOCK> products(p, shared, task.row);
-    RowWriter<T, ANY_BLOCK, true> out(p, task.row);
+    RowWriter<T, ANY_BLOCK> out(p, task.row);
     Ring ring;
 
     const u32 taken = products.shared_bytes(blockDim.x),

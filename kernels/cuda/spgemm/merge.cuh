@@ -8,6 +8,8 @@
 
 namespace spgemm {
 
+constexpr u32 MERGE_DEPTH = 16;
+
 // Cursors are 32 bits wide; Problem::merge_limit is 0 where that is too few.
 template <u32 WAYS>
 struct Cursors {
@@ -60,12 +62,28 @@ DEVICE void with_ways(u32 length, Body body) {
 
 template <class T>
 struct MergeStage {
-    static constexpr u32 DEPTH = 16;
+    static constexpr u32 DEPTH = MERGE_DEPTH;
     u64 starts[32];
     u32 counts[32];
     // The odd pitch spreads the lanes over the banks.
     u32 columns[32][DEPTH + 1];
     T values[32][DEPTH + 1];
+
+    // Drops the lowest of this lane's entries, and of equals the last.
+    DEVICE void evict(const Filter& filter, u32 count) {
+        auto least = rank_of(filter, values[lane()][0]);
+        u32 lowest = 0;
+#pragma unroll 2
+        for (u32 i = 1; i < count; i++) {
+            const auto rank = rank_of(filter, values[lane()][i]);
+            if (rank <= least) least = rank, lowest = i;
+        }
+#pragma unroll 1
+        for (u32 i = lowest + 1; i < count; i++) {
+            columns[lane()][i - 1] = columns[lane()][i];
+            values[lane()][i - 1] = values[lane()][i];
+        }
+    }
 
     DEVICE void flush(const Problem& p, u64 start, u32 count) {
         starts[lane()] = start, counts[lane()] = count;
@@ -122,6 +140,7 @@ DEVICE void merge_row(const Problem& p, Row row, MergeStage<T>& stage) {
             stage.columns[lane()][staged] = column;
             stage.values[lane()][staged] = value;
             staged += !p.filter.needs_count || keeps(p.filter, row.index, column, value, true);
+            if (staged > p.filter.top_k) stage.evict(p.filter, staged--);
         }
         if (p.values) stage.flush(p, start + written, staged);
         written += staged;

@@ -60,6 +60,7 @@ DEVICE void summarize(const Problem& p) {
     using Threads = Team<TILE_THREADS>;
     const u32 bin = threadIdx.x, binned = bin < BINS ? __ldcg(&p.counters->binned[bin]) : 0;
     const u64 products = __ldcg(&p.counters->products);
+    const u32 giants = __ldcg(&p.counters->giants);
     u64 entries = 0;
     for (u32 base = 0; base < gridDim.x; base += TILE_THREADS) {
         const u32 tile = base + threadIdx.x;
@@ -74,7 +75,10 @@ DEVICE void summarize(const Problem& p) {
     const u32 bin_start = Team<32>::scan(binned, listed);
     if (bin < BINS)
         p.tile_places[gridDim.x * BINS + bin] = bin_start, p.summary->binned[bin] = binned;
-    if (bin == 0) *p.counters = {}, p.summary->entries = entries, p.summary->products = products;
+    if (bin == 0) {
+        p.summary->entries = entries, p.summary->products = products, p.summary->giants = giants;
+        *p.counters = {};
+    }
     __threadfence_system();
     __syncwarp();
     if (bin == 0) *static_cast<volatile u32*>(&p.summary->ready) = 1;

@@ -55,7 +55,7 @@ enum Bin : u8 {
 };
 
 // The teams of the symbolic phase.
-enum Queue : u32 { GiantRows, BlockRows, WarpRows, ShortRows, QUEUES };
+enum Queue : u32 { LongRows, BlockRows, WarpRows, ShortRows, QUEUES };
 
 struct alignas(16) Profile {
     u32 products;     // saturates at NONE
@@ -71,6 +71,7 @@ struct Counters {
     u32 queued[QUEUES];
     u32 heavy_taken;
     u32 tiles_done;
+    u32 giants;
     u32 binned[BINS];
 };
 
@@ -79,8 +80,25 @@ struct Summary {
     u64 entries;
     u64 products;
     u32 binned[BINS];
+    u32 giants;  // rows that were set aside, uncounted
     u32 ready;
 };
+
+// A giant row, or its part in a range of columns. Mirrored in backend-cuda/src/spgemm/pieces.rs.
+struct Piece {
+    u32 row, terms;
+    u32 first, last, clips;                    // its window
+    u32 first_tile, first_key, first_product;  // among the pieces that are sorted together
+    u64 products;
+    u32 least, greatest;  // of their columns
+    u32 first_run, entries;
+    u32 entries_before;  // in the row
+    u32 padding;
+
+    DEVICE u32 column(u32 key) const { return key - first_key + first; }
+};
+
+constexpr u32 MAX_PIECES = 1024;
 
 struct Csr {
     const u64* offsets;
@@ -98,6 +116,8 @@ struct Filter {
     bool by_magnitude, skip_diagonal, upper_triangle;
     bool mask_leads;   // the Block bins accumulate into the mask's row
     bool needs_count;  // filters by place or value, so the symbolic phase gives only bounds
+
+    DEVICE bool drops() const { return needs_count || top_k != NONE; }
 };
 
 struct Problem {
@@ -113,15 +133,17 @@ struct Problem {
     u32* lists;         // 2 * list_capacity rows: by queue, and later by bin
     u64* tile_starts;   // per tile of rows, its first entry
     u32* tile_places;   // per tile and bin, its first place in the bin; then where each bin starts
+    Piece* pieces;      // MAX_PIECES
     Counters* counters;
     Summary* summary;  // in host memory
 
     u32 rows, width, list_capacity;
     Algorithm algorithm;
     u32 is_bf16;
-    u32 merge_limit;               // products, in rows unlike their neighbours; 0 forbids merging
-    u32 count_limit;               // the most work that one warp counts
-    u32 block_bytes[Block32 + 1];  // the dynamic shared memory of each such bin
+    u32 merge_limit;  // products, in rows unlike their neighbours; 0 forbids merging
+    u32 count_limit;  // the most work that one warp counts
+    u32 giant_terms, giant_products;  // rows with more of either are set aside
+    u32 block_bytes[Block32 + 1];     // the dynamic shared memory of each such bin
 
     // Of this launch.
     u32 lead_blocks;  // that take the long rows, in the symbolic kernels

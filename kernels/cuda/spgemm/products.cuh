@@ -81,7 +81,7 @@ class Products {
 
     using Record = std::conditional_t<HAS_VALUES, PlaceAndFactor, Place>;
 
-public:
+  public:
     // A record for each thread. A block then lists where its segments start, and NONE after the
     // last.
     static constexpr DEVICE u32 shared_bytes(u32 size) {
@@ -119,7 +119,7 @@ public:
         return done;
     }
 
-private:
+  private:
     const Problem& p;
     Record* const records;
     const Row row;

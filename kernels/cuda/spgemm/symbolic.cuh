@@ -14,7 +14,7 @@ constexpr u32 SYMBOLIC_THREADS = 256;
 // The longest rows of a that one thread, and one warp, profiles. Longer ones wait for a block.
 constexpr u32 THREAD_PROFILES = 32, WARP_PROFILES = 256;
 // Rows with more work than this are counted first.
-constexpr u32 GIANT_WORK = 1 << 14;
+constexpr u32 LONG_WORK = 1 << 14;
 // Words of a column set, for each thread of its team.
 constexpr u32 SET_WORDS = 32;
 // A set takes any products within this span, or this many products within any span.
@@ -57,6 +57,13 @@ DEVICE Profile profile_row(const Problem& p, Row row) {
     return {u32(min(products, u64(NONE))), first, last, 0};
 }
 
+// Leaves a row to giants.cuh. The host sees from the count if the list overflows.
+DEVICE void set_aside(const Problem& p, Row row) {
+    p.bins[row.index] = Empty, p.lengths[row.index] = 0, p.profiles[row.index] = {};
+    const u32 place = atomicAdd(&p.counters->giants, 1);
+    if (place < MAX_PIECES) p.pieces[place] = {row.index, row.length};
+}
+
 // Every lane of the warp calls this, with a row or without.
 DEVICE void enqueue(const Problem& p, Row row, Profile profile) {
     u32 queue = QUEUES;
@@ -65,15 +72,15 @@ DEVICE void enqueue(const Problem& p, Row row, Profile profile) {
         profile.entries = Span(p.filter.mask_offsets, row.index).length;
         if (profile.entries == 0) profile.products = 0;
     }
+    if (row.length > p.giant_terms && profile.products != 0) set_aside(p, row), row = Row();
     if (row.exists()) {
-        p.bins[row.index] = profile.products == 0 ? Empty : Undecided;
-        if (profile.products == 0) p.lengths[row.index] = 0;
-        else p.profiles[row.index] = profile;
+        p.bins[row.index] = profile.products == 0 ? Empty : Undecided, p.lengths[row.index] = 0;
+        if (profile.products != 0) p.profiles[row.index] = profile;
     }
     if (row.exists() && profile.products != 0 && profile.entries == 0) {
         const u32 work = estimate_work(row.length, profile);
         const bool fits_warp = work <= SET_PRODUCTS<32> || profile.span() <= SET_SPAN<32>;
-        if (row.length > WARP_PROFILES || work > GIANT_WORK) queue = GiantRows;
+        if (row.length > WARP_PROFILES || work > LONG_WORK) queue = LongRows;
         else if (work <= 128 && row.length <= 16) queue = ShortRows;
         else queue = work <= p.count_limit && fits_warp ? WarpRows : BlockRows;
     }
@@ -127,9 +134,11 @@ DEVICE void analyze_short_rows(const Problem& p) {
             cursors.pass(p, column);
     });
     __syncwarp();
-    if (profile.entries != 0 && profile.entries <= p.filter.top_k &&
-        p.algorithm == Algorithm::Auto) {
-        p.bins[row.index] = Merge, p.lengths[row.index] = profile.entries;
+    const u32 length = min(profile.entries, p.filter.top_k);
+    // A merge selects by rank only among the entries that it stages.
+    const bool merges = length == profile.entries || length < MERGE_DEPTH;
+    if (profile.entries != 0 && merges && p.algorithm == Algorithm::Auto) {
+        p.bins[row.index] = Merge, p.lengths[row.index] = length;
         row = Row();
     } else if (row.exists() && profile.entries == 0) {
         // The span costs two more loads for each entry, and short rows can do without.
@@ -184,22 +193,28 @@ struct ColumnSet {
 DEVICE void count_heavy_rows(const Problem& p, ColumnSet<SYMBOLIC_THREADS>& set) {
     constexpr u32 SIZE = SYMBOLIC_THREADS;
     __shared__ u32 ticket;
-    const u32 giants = p.counters->queued[GiantRows];
-    const u32 total = giants + p.counters->queued[BlockRows];
+    const u32 longest = p.counters->queued[LongRows];
+    const u32 total = longest + p.counters->queued[BlockRows];
     for (u32 place = blockIdx.x; place < total; place = ticket) {
         u32 next = 0;
         if (threadIdx.x == 0) next = atomicAdd(&p.counters->heavy_taken, 1);
-        const Row row(p, place < giants ? queue_slot(p, GiantRows, place)
-                                        : queue_slot(p, BlockRows, place - giants));
+        const Row row(p, place < longest ? queue_slot(p, LongRows, place)
+                                         : queue_slot(p, BlockRows, place - longest));
         Profile profile =
             row.length > WARP_PROFILES ? profile_row<SIZE>(p, row) : p.profiles[row.index];
+        // Skewed operands have more products than the host could tell.
+        const bool is_giant =
+            profile.products > p.giant_products && profile.products > p.counters->products / 24;
         u32 distinct = 0;
-        for_each_window<SIZE>(
-            p, row, profile, SET_PRODUCTS<SIZE>, SET_SPAN<SIZE>,
-            [&](Window window, u32 count) { distinct += set.count(p, row, window, count); });
+        if (is_giant) __syncthreads();
+        else
+            for_each_window<SIZE>(
+                p, row, profile, SET_PRODUCTS<SIZE>, SET_SPAN<SIZE>,
+                [&](Window window, u32 count) { distinct += set.count(p, row, window, count); });
         if (threadIdx.x == 0) ticket = p.lead_blocks + next;
         profile.entries = Team<SIZE>::sum(distinct);
-        if (threadIdx.x == 0) p.profiles[row.index] = profile;
+        if (threadIdx.x == 0 && is_giant) set_aside(p, row);
+        else if (threadIdx.x == 0) p.profiles[row.index] = profile;
     }
 }
 

@@ -121,13 +121,14 @@ struct Team {
         return IS_BLOCK ? __reduce_min_sync(ALL_LANES, from_each_warp(value, NONE)) : value;
     }
 
-    static DEVICE u64 any_bits(u64 bits) {
+    static DEVICE u32 any_bits(u32 bits) {
         static_assert(SIZE >= 32);
-        const auto of_warp = [](u64 bits) {
-            return u64(__reduce_or_sync(ALL_LANES, u32(bits >> 32))) << 32 |
-                   __reduce_or_sync(ALL_LANES, u32(bits));
-        };
-        return IS_BLOCK ? of_warp(from_each_warp(of_warp(bits), 0ull)) : of_warp(bits);
+        bits = __reduce_or_sync(ALL_LANES, bits);
+        return IS_BLOCK ? __reduce_or_sync(ALL_LANES, from_each_warp(bits, 0u)) : bits;
+    }
+
+    static DEVICE u64 any_bits(u64 bits) {
+        return u64(any_bits(u32(bits >> 32))) << 32 | any_bits(u32(bits));
     }
 
     // Fills `words`, rounded up to a multiple of 4, from an address aligned to 16 bytes.

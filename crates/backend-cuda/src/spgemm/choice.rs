@@ -3,10 +3,20 @@
 use super::problem::{BINS, BLOCK_BINS, NARROW};
 use crate::device::Facts;
 
-/// The most work that one warp counts: a small part of the whole job, as the means suggest it.
-pub(super) fn count_limit(a_entries: usize, b_entries: usize, b_rows: usize) -> u32 {
-    let products = a_entries as f64 * b_entries as f64 / b_rows.max(1) as f64;
+/// The products of the whole job, as the means suggest them.
+pub(super) fn likely_products(a_entries: usize, b_entries: usize, b_rows: usize) -> f64 {
+    a_entries as f64 * b_entries as f64 / b_rows.max(1) as f64
+}
+
+/// The most work that one warp counts: a small part of the whole job.
+pub(super) fn count_limit(products: f64) -> u32 {
     (products / 2048.0).clamp(1024.0, 16384.0) as u32
+}
+
+/// The entries of A, and the products, from which one row would keep its block for longer than the
+/// device takes for the whole job and a sort.
+pub(super) fn giant_limits(products: f64) -> [u32; 2] {
+    [(4096.0 + products / 1024.0).min(262_144.0) as u32, (200_000.0 + products / 24.0) as u32]
 }
 
 /// The most products that one thread merges in a row unlike its neighbours. A merge is frugal but

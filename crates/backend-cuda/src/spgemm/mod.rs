@@ -2,7 +2,9 @@
 
 mod check;
 mod choice;
+mod giants;
 mod mailbox;
+mod pieces;
 mod pipeline;
 mod problem;
 mod transpose;
@@ -14,6 +16,7 @@ use sparsefuse_core::ops::{
 use sparsefuse_core::{Algorithm, DType, Device, Element, Plain, Result};
 use sparsefuse_ops_sparse::schedule::{least_kept_magnitude, least_kept_rank, nan_magnitude};
 
+use self::giants::Giants;
 pub(crate) use self::mailbox::Mailbox;
 use self::pipeline::Pipeline;
 use self::problem::{Csr, Filter, Problem, Summary};
@@ -22,27 +25,34 @@ use crate::call::Call;
 
 /// The outcome of a product's symbolic phase: its rows, profiled and listed by bin.
 pub struct SpgemmPlan {
-    /// `None` if the product has no entries.
-    scratch: Option<CudaSlice<u8>>,
+    scratch: Scratch,
     summary: Summary,
+    giants: Giants,
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// `None` if the product has no entries.
+    rows: Option<CudaSlice<u8>>,
+    giants: Option<CudaSlice<u8>>,
 }
 
 impl SpgemmOps for Cuda {
     type SpgemmPlan = SpgemmPlan;
 
     fn count_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<u64> {
-        let mut scratch = None;
-        let Some(mut pipeline) = count_rows(self, &call, &mut scratch)? else { return Ok(0) };
-        Ok(measure(&mut pipeline, T::DTYPE, |_| Ok(()))?.entries)
+        let mut scratch = Scratch::default();
+        let Some(mut pipeline) = count_rows(self, &call, &mut scratch.rows)? else { return Ok(0) };
+        Ok(measure(&mut pipeline, &call, &mut scratch.giants, |_| Ok(()))?.entries)
     }
 
     fn launch_spgemm<T: Element>(&self, call: Spgemm<'_, T, Self>) -> Result<CsrBuffers<T, Self>> {
         let rows = call.a.shape[0];
-        let (mut scratch, mut offsets, mut columns, mut values) = (None, None, None, None);
-        let mut nnz = 0;
-        if let Some(mut pipeline) = count_rows(self, &call, &mut scratch)? {
+        let (mut offsets, mut columns, mut values) = (None, None, None);
+        let (mut scratch, mut nnz) = (Scratch::default(), 0);
+        if let Some(mut pipeline) = count_rows(self, &call, &mut scratch.rows)? {
             let home = &mut offsets;
-            let summary = measure(&mut pipeline, T::DTYPE, move |pipeline| {
+            let summary = measure(&mut pipeline, &call, &mut scratch.giants, move |pipeline| {
                 pipeline.problem.out.offsets = pipeline.allocate(home, rows + 1)?;
                 pipeline.place()
             })?;
@@ -64,12 +74,15 @@ impl SpgemmOps for Cuda {
         call: Spgemm<'_, T, Self>,
         _: CsrPattern<'_, Self>,
     ) -> Result<SpgemmPlan> {
-        let mut scratch = None;
-        let summary = match count_rows(self, &call, &mut scratch)? {
-            Some(mut pipeline) => pipeline.tally(Pipeline::place)?,
-            None => Summary::default(),
+        let mut scratch = Scratch::default();
+        let (summary, giants) = match count_rows(self, &call, &mut scratch.rows)? {
+            Some(mut pipeline) => (
+                pipeline.first_tally(call.scratch_budget, &mut scratch.giants, Pipeline::place)?,
+                pipeline.giants.clone(),
+            ),
+            None => Default::default(),
         };
-        Ok(SpgemmPlan { scratch, summary })
+        Ok(SpgemmPlan { scratch, summary, giants })
     }
 
     fn refill_spgemm<T: Element>(
@@ -80,11 +93,15 @@ impl SpgemmOps for Cuda {
         values: &mut CudaSlice<T>,
     ) -> Result<()> {
         let mut pipeline = describe(self, &call)?;
-        let Some(scratch) = plan.scratch.as_ref().filter(|_| product.nnz > 0) else {
+        let Some(scratch) = plan.scratch.rows.as_mut().filter(|_| product.nnz > 0) else {
             return Ok(());
         };
-        let base = pipeline.call.read("plan", scratch)?;
+        let base = pipeline.call.write("plan", scratch)?;
         pipeline.problem.place_scratch(base, true);
+        if let Some(scratch) = &mut plan.scratch.giants {
+            pipeline.giants = plan.giants.clone();
+            pipeline.giants.scratch = pipeline.call.write("plan", scratch)?;
+        }
         pipeline.problem.out.offsets = pipeline.call.read("out", product.offsets)?;
         pipeline.problem.out.values = pipeline.call.write("out", values)?;
         pipeline.multiply(kernel_element(T::DTYPE), &plan.summary)
@@ -147,6 +164,9 @@ fn describe<'a, T: Element>(
             ..addresses(&mut call, name, matrix.pattern())?
         })
     };
+    let products = choice::likely_products(a.nnz, b.nnz, b.shape[0]);
+    let [giant_terms, giant_products] =
+        if algorithm == Algorithm::Hash { [u32::MAX; 2] } else { choice::giant_limits(products) };
     let problem = Problem {
         a: operand("a", a)?,
         b: operand("b", b)?,
@@ -177,7 +197,9 @@ fn describe<'a, T: Element>(
         },
         is_bf16: u32::from(T::DTYPE == DType::BF16),
         merge_limit: choice::merge_limit(a.shape[0], b.nnz, device.facts()),
-        count_limit: choice::count_limit(a.nnz, b.nnz, b.shape[0]),
+        count_limit: choice::count_limit(products),
+        giant_terms,
+        giant_products,
         block_bytes: choice::block_bytes(device.facts()),
         ..Problem::default()
     };
@@ -199,15 +221,18 @@ fn count_rows<'a, T: Element>(
     Ok(Some(pipeline))
 }
 
-/// Waits for the size of the filtered product. `meanwhile` runs during the last tally.
-fn measure<'a>(
+/// Waits for the size of the filtered product. `meanwhile` runs during the tally that finds it.
+fn measure<'a, T: Element>(
     pipeline: &mut Pipeline<'a>,
-    dtype: DType,
+    operands: &Spgemm<'a, T, Cuda>,
+    for_giants: &'a mut Option<CudaSlice<u8>>,
     meanwhile: impl FnOnce(&mut Pipeline<'a>) -> Result<()>,
 ) -> Result<Summary> {
-    if pipeline.problem.filter.needs_count {
-        let unfiltered = pipeline.tally(Pipeline::place)?;
-        pipeline.multiply(kernel_element(dtype), &unfiltered)?;
+    let budget = operands.scratch_budget;
+    if !pipeline.problem.filter.needs_count {
+        return pipeline.first_tally(budget, for_giants, meanwhile);
     }
+    let unfiltered = pipeline.first_tally(budget, for_giants, Pipeline::place)?;
+    pipeline.multiply(kernel_element(T::DTYPE), &unfiltered)?;
     pipeline.tally(meanwhile)
 }

@@ -5,6 +5,7 @@ use sparsefuse_core::{Device, Error, Plain, Result};
 use sparsefuse_kernels::SPGEMM;
 
 use super::choice::{self, Run};
+use super::giants::Giants;
 use super::mailbox::Mailbox;
 use super::problem::{BINS, BLOCK_BINS, Problem, SYMBOLIC_THREADS, Summary, TILE_THREADS};
 use crate::call::Call;
@@ -13,6 +14,7 @@ use crate::launch::Launch;
 pub(super) struct Pipeline<'a> {
     pub call: Call<'a>,
     pub problem: Problem,
+    pub giants: Giants,
     /// Whether the next kernel may start beside the last. The first may not, since it reads its
     /// operands through the read-only cache.
     overlaps: bool,
@@ -20,7 +22,7 @@ pub(super) struct Pipeline<'a> {
 
 impl<'a> Pipeline<'a> {
     pub fn new(call: Call<'a>, problem: Problem) -> Self {
-        Self { call, problem, overlaps: false }
+        Self { call, problem, giants: Giants::default(), overlaps: false }
     }
 
     /// Allocates a buffer that outlives the call, and returns its address.
@@ -60,12 +62,24 @@ impl<'a> Pipeline<'a> {
         Ok(slot.insert(mailbox))
     }
 
-    pub fn launch(&mut self, [family, name]: [&str; 2], launch: Launch) -> Result<()> {
-        let kernel = self.call.kernel(&SPGEMM, format_args!("{family}_{name}"))?;
-        let launch = Launch { dependent: std::mem::replace(&mut self.overlaps, true), ..launch };
+    pub fn launch(&mut self, name: [&str; 2], launch: Launch) -> Result<()> {
         // SAFETY: `Problem` mirrors the kernels' parameter. The operands are valid CSR, the scratch
         // is laid out for their rows, and the result has the size that the symbolic phase found.
-        unsafe { self.call.launch(kernel, launch, &self.problem) }
+        unsafe { self.launch_with(name, launch, &{ self.problem }) }
+    }
+
+    /// # Safety
+    /// As for [`Call::launch`].
+    pub unsafe fn launch_with<P>(
+        &mut self,
+        [family, name]: [&str; 2],
+        launch: Launch,
+        parameters: &P,
+    ) -> Result<()> {
+        let kernel = self.call.kernel(&SPGEMM, format_args!("{family}_{name}"))?;
+        let launch = Launch { dependent: std::mem::replace(&mut self.overlaps, true), ..launch };
+        // SAFETY: as the caller promises.
+        unsafe { self.call.launch(kernel, launch, parameters) }
     }
 
     /// Launches a kernel that starts by waiting for the one before it.
@@ -99,6 +113,25 @@ impl<'a> Pipeline<'a> {
         queued.map(|()| summary)
     }
 
+    /// The first tally of a product, which also settles the rows that were set aside as giants.
+    pub fn first_tally(
+        &mut self,
+        budget: usize,
+        home: &'a mut Option<CudaSlice<u8>>,
+        meanwhile: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Summary> {
+        let first = self.tally(meanwhile)?;
+        if first.giants == 0 {
+            return Ok(first);
+        }
+        if !self.count_giants(first.giants as usize, budget, home)? {
+            (self.problem.giant_terms, self.problem.giant_products) = (u32::MAX, u32::MAX);
+            self.count()?;
+        }
+        let second = self.tally(Self::place)?;
+        Ok(Summary { products: first.products.max(second.products), ..second })
+    }
+
     /// Lists the rows by bin, and writes the result's offsets if it has any.
     pub fn place(&mut self) -> Result<()> {
         self.launch(["spgemm", "place"], Launch::new(self.problem.tiles(), TILE_THREADS))
@@ -126,9 +159,10 @@ impl<'a> Pipeline<'a> {
         // No block should have much more than a multiprocessor's share of the products.
         let share = summary.products / u64::from(2 * multiprocessors);
         self.problem.piece_products = share.clamp(8192, u32::MAX.into()) as u32;
+        self.multiply_giants(element)?;
         let filter = self.problem.filter;
         // With a filter, a piece of a row cannot know where its entries start.
-        let may_split = !filter.needs_count && filter.top_k == u32::MAX;
+        let may_split = !filter.drops();
         self.for_each_run(summary, |this, run, mut launch| {
             let splits = run.bin == 0 && may_split;
             this.problem.max_pieces =

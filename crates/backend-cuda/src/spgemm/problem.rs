@@ -1,5 +1,7 @@
 //! The host's side of `kernels/cuda/spgemm/problem.cuh`.
 
+use super::pieces::{MAX_PIECES, Piece};
+
 /// The numeric kernel of one bin of rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Bin {
@@ -58,6 +60,7 @@ pub(super) struct Summary {
     pub entries: u64,
     pub products: u64,
     pub binned: [u32; BINS.len()],
+    pub giants: u32,
     pub ready: u32,
 }
 
@@ -86,6 +89,13 @@ pub(super) struct Filter {
     pub needs_count: bool,
 }
 
+impl Filter {
+    /// Whether any entry may be left out.
+    pub fn drops(&self) -> bool {
+        self.needs_count || self.top_k != u32::MAX
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(super) struct Problem {
@@ -100,6 +110,7 @@ pub(super) struct Problem {
     pub lists: u64,
     pub tile_starts: u64,
     pub tile_places: u64,
+    pub pieces: u64,
     pub counters: u64,
     pub summary: u64,
 
@@ -110,6 +121,8 @@ pub(super) struct Problem {
     pub is_bf16: u32,
     pub merge_limit: u32,
     pub count_limit: u32,
+    pub giant_terms: u32,
+    pub giant_products: u32,
     pub block_bytes: [u32; BLOCK_BINS],
 
     pub lead_blocks: u32,
@@ -120,7 +133,7 @@ pub(super) struct Problem {
     pub piece_products: u32,
 }
 
-const _: () = assert!(size_of::<Problem>() == 272 && size_of::<Summary>() == 96);
+const _: () = assert!(size_of::<Problem>() == 288 && size_of::<Summary>() == 96);
 
 impl Problem {
     pub fn tiles(&self) -> u32 {
@@ -130,18 +143,24 @@ impl Problem {
     /// Lays out the scratch arrays from `base`, and returns the address after them.
     pub fn place_scratch(&mut self, base: u64, has_profiles: bool) -> u64 {
         let (rows, tiles) = (u64::from(self.rows), u64::from(self.tiles()));
-        let mut end = base;
-        for (array, bytes) in [
+        let pieces = if has_profiles { MAX_PIECES * size_of::<Piece>() } else { 0 };
+        let arrays = [
             (&mut self.profiles, if has_profiles { 16 * rows } else { 0 }),
             (&mut self.lengths, 4 * rows),
             (&mut self.bins, rows),
             (&mut self.lists, 2 * 4 * u64::from(self.list_capacity)),
             (&mut self.tile_starts, 8 * tiles),
             (&mut self.tile_places, 4 * BINS.len() as u64 * (tiles + 1)),
-        ] {
-            *array = end;
-            end += bytes.next_multiple_of(128);
-        }
-        end
+            (&mut self.pieces, pieces as u64),
+        ];
+        lay_out(base, arrays)
     }
+}
+
+/// Sets the addresses of arrays of these bytes, from `base` on, and returns the address after them.
+pub(super) fn lay_out<const N: usize>(base: u64, arrays: [(&mut u64, u64); N]) -> u64 {
+    arrays.into_iter().fold(base, |start, (array, bytes)| {
+        *array = start;
+        start + bytes.next_multiple_of(128)
+    })
 }

@@ -10,6 +10,7 @@ pub mod matrices;
 mod patterns;
 mod plans;
 mod random;
+mod row_classes;
 mod subject;
 mod transposes;
 
@@ -36,6 +37,7 @@ const TESTS: &[(&str, Test)] = &[
     ("colliding", patterns::colliding),
     ("many_rows", patterns::many_rows),
     ("long_a_rows", patterns::long_a_rows),
+    ("dominant_rows", row_classes::dominant),
     ("banded", patterns::banded),
     ("random", patterns::random),
     ("empty", patterns::empty),
@@ -84,6 +86,7 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
         for &(name, test) in TESTS {
             add(format!("spgemm::{name}"), Cost::Light, test);
         }
+        add("brief::spgemm".into(), Cost::Heavy, row_classes::brief);
         for (name, test, cost, _) in LARGE.iter().filter(|test| test.3.contains(&typed.dtype)) {
             add(format!("large::spgemm::{name}"), *cost, *test);
         }
