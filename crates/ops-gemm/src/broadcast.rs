@@ -116,8 +116,8 @@ pub(crate) fn check_broadcasts(
 /// those left, the longest is the batch of each launch and the others count the launches.
 pub(crate) struct Launches {
     rows: Axis,
-    /// The batch first, then the dimensions that count launches.
-    batches: [Axis; MAX_RANK - 2],
+    /// The batch first, then the dimensions that count launches. Two matrices have none.
+    batches: Option<[Axis; MAX_RANK - 2]>,
     n: usize,
     k: usize,
     offsets: Strides,
@@ -140,28 +140,28 @@ impl Launches {
             std::mem::replace(&mut columns.strides[weights], along_k)
         });
 
-        let mut launches = Self {
+        Self {
+            batches: if out.len() > 2 {
+                Some(Self::merge(&mut rows, (2..out.len()).map(axis)))
+            } else {
+                None
+            },
             rows,
-            batches: [Axis::UNIT; MAX_RANK - 2],
             n: columns.extent,
             k,
             offsets: from_fn(|operand| layouts[operand].map_or(0, Layout::offset)),
             column_strides: columns.strides,
             weight_row_stride,
-        };
-        if out.len() > 2 {
-            launches.add_batches((2..out.len()).map(axis));
         }
-        launches
     }
 
-    /// Takes the batch dimensions, innermost first.
+    /// The batch dimensions, given innermost first, that do not become `rows`.
     #[inline]
-    fn add_batches(&mut self, axes: impl Iterator<Item = Axis>) {
-        let (batches, mut count) = (&mut self.batches, 0usize);
+    fn merge(rows: &mut Axis, axes: impl Iterator<Item = Axis>) -> [Axis; MAX_RANK - 2] {
+        let (mut batches, mut count) = ([Axis::UNIT; MAX_RANK - 2], 0usize);
         for outer in axes.filter(|axis| axis.extent > 1) {
-            if let Some(merged) = self.rows.merged_with(&outer).filter(Axis::shares_weights) {
-                self.rows = merged;
+            if let Some(merged) = rows.merged_with(&outer).filter(Axis::shares_weights) {
+                *rows = merged;
             } else if let Some(merged) =
                 count.checked_sub(1).and_then(|last| batches[last].merged_with(&outer))
             {
@@ -172,23 +172,35 @@ impl Launches {
             }
         }
         batches[..count].sort_unstable_by_key(|axis| std::cmp::Reverse(axis.extent));
+        batches
+    }
+
+    #[inline]
+    fn batch(&self) -> &Axis {
+        self.batches.as_ref().map_or(&Axis::UNIT, |batches| &batches[0])
+    }
+
+    /// The dimensions that count launches.
+    #[inline]
+    fn outer(&self) -> &[Axis] {
+        self.batches.as_ref().map_or(&[], |batches| &batches[1..])
     }
 
     #[inline]
     pub(crate) fn count(&self) -> usize {
-        self.batches[1..].iter().map(|axis| axis.extent).product()
+        self.outer().iter().map(|axis| axis.extent).product()
     }
 
     /// The batches, M, N and K of each launch.
     #[inline]
     pub(crate) fn extents(&self) -> [usize; 4] {
-        [self.batches[0].extent, self.rows.extent, self.n, self.k]
+        [self.batch().extent, self.rows.extent, self.n, self.k]
     }
 
     #[inline]
     pub(crate) fn placement(&self, launch: usize, operand: usize) -> Placement {
         let (mut offset, mut rest) = (self.offsets[operand], launch);
-        for axis in &self.batches[1..] {
+        for axis in self.outer() {
             if rest == 0 {
                 break;
             }
@@ -201,7 +213,7 @@ impl Launches {
             B | GATING => (n, k, self.weight_row_stride),
             _ => (m, n, self.rows.strides[operand]),
         };
-        let strides = [self.batches[0].strides[operand], row_stride, self.column_strides[operand]];
+        let strides = [self.batch().strides[operand], row_stride, self.column_strides[operand]];
         Placement::new(offset, [batches, rows, columns], strides)
     }
 }

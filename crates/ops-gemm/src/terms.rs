@@ -33,7 +33,8 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
             b,
             b2: None,
             bias2: None,
-            epilogue: EpilogueTerms::NONE,
+            // The constant alone would be copied whole, with the room for its absent views.
+            epilogue: EpilogueTerms { c: None, bias: None, residual: None, ..EpilogueTerms::NONE },
             kernel: None,
             allow_tf32: false,
             widened: false,
@@ -41,6 +42,7 @@ impl<'a, T: Element, D: GemmOps> Terms<'a, T, D> {
     }
 
     /// Checks the inputs against each other, and returns the output's shape.
+    #[inline]
     pub(crate) fn check(&self, earlier: Earlier) -> Result<Shape> {
         let a = self.a.layout().shape();
         let transposed = |[n, k]: [usize; 2]| [k, n];

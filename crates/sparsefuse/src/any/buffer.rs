@@ -14,10 +14,12 @@ use super::AnyDevice;
 pub(super) struct Boxed(pub Box<dyn Any + Send + Sync>);
 
 impl Boxed {
+    #[inline]
     pub fn open<V: Any>(&self, device: &impl Device, operand: &'static str) -> Result<&V> {
         self.0.downcast_ref().ok_or_else(|| foreign(operand, device.name()))
     }
 
+    #[inline]
     pub fn open_mut<V: Any>(
         &mut self,
         device: &impl Device,
@@ -66,6 +68,7 @@ impl<T: Plain> AnyBuffer<T> {
         self.buffer.0.downcast_ref::<D::Buffer<T>>().map(Borrow::borrow)
     }
 
+    #[inline]
     pub(super) fn open<D: Device>(
         &self,
         device: &D,
@@ -75,6 +78,7 @@ impl<T: Plain> AnyBuffer<T> {
     }
 
     /// Not public, since the memory could be swapped for less than `capacity`.
+    #[inline]
     pub(super) fn open_mut<D: Device>(
         &mut self,
         device: &D,
@@ -108,6 +112,7 @@ impl Packed for AnyPacked {
     }
 }
 
+#[inline(always)]
 pub(super) fn operand<'a, T: Element, D: Device>(
     device: &D,
     name: &'static str,
@@ -116,6 +121,7 @@ pub(super) fn operand<'a, T: Element, D: Device>(
     Ok(Operand { memory: any.memory.open(device, name)?, at: any.at })
 }
 
+#[inline(always)]
 pub(super) fn output<'a, T: Element, D: Device>(
     device: &D,
     any: Output<'a, T, AnyDevice>,

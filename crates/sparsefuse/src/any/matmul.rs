@@ -18,6 +18,7 @@ impl GemmOps for AnyDevice {
         with_device!(self, device => device.choose_gemm(gemm(device, call)?))
     }
 
+    #[inline]
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()> {
         with_device!(self, device => device.launch_gemm(gemm(device, call)?))
     }
@@ -29,18 +30,15 @@ impl GemmOps for AnyDevice {
     }
 }
 
+/// This and its parts are inlined, since moving them about would show in a small product's time.
+#[inline(always)]
 fn gemm<'a, T: Element, D: GemmOps>(
     device: &D,
     call: Gemm<'a, T, AnyDevice>,
 ) -> Result<Gemm<'a, T, D>> {
-    let weights = |name, any: GemmWeights<'a, T, AnyDevice>| match any {
-        GemmWeights::Dense(any) => operand(device, name, &any).map(GemmWeights::Dense),
-        GemmWeights::Prepacked(any) => any.weights.open(device, name).map(GemmWeights::Prepacked),
-        GemmWeights::Sparse24(any) => any.weights.open(device, name).map(GemmWeights::Sparse24),
-    };
     let gating = |any: Gating<'a, T, AnyDevice>| {
         let bias = any.bias.map(|any| operand(device, "gated_bias", &any)).transpose()?;
-        Ok(Gating { weights: weights("gated", any.weights)?, bias })
+        Ok(Gating { weights: weights(device, "gated", any.weights)?, bias })
     };
     let Gemm { batches, m, n, k, allow_tf32, kernel, .. } = call;
     Ok(Gemm {
@@ -49,8 +47,8 @@ fn gemm<'a, T: Element, D: GemmOps>(
         n,
         k,
         a: operand(device, "a", &call.a)?,
-        weights: weights("b", call.weights)?,
-        gating: call.gating.map(gating).transpose()?,
+        weights: weights(device, "b", call.weights)?,
+        gating: if let Some(any) = call.gating { Some(gating(any)?) } else { None },
         epilogue: epilogue(device, call.epilogue)?,
         out: match call.out {
             GemmOutput::Same(any) => GemmOutput::Same(output(device, any)?),
@@ -61,6 +59,20 @@ fn gemm<'a, T: Element, D: GemmOps>(
     })
 }
 
+#[inline(always)]
+fn weights<'a, T: Element, D: GemmOps>(
+    device: &D,
+    name: &'static str,
+    any: GemmWeights<'a, T, AnyDevice>,
+) -> Result<GemmWeights<'a, T, D>> {
+    Ok(match any {
+        GemmWeights::Dense(any) => GemmWeights::Dense(operand(device, name, &any)?),
+        GemmWeights::Prepacked(any) => GemmWeights::Prepacked(any.weights.open(device, name)?),
+        GemmWeights::Sparse24(any) => GemmWeights::Sparse24(any.weights.open(device, name)?),
+    })
+}
+
+#[inline(always)]
 pub(super) fn addend<'a, T: Element, D: Device>(
     device: &D,
     name: &'static str,
@@ -72,6 +84,7 @@ pub(super) fn addend<'a, T: Element, D: Device>(
     }
 }
 
+#[inline(always)]
 pub(super) fn epilogue<'a, T: Element, D: Device>(
     device: &D,
     Epilogue { alpha, beta, c, bias, activation, residual }: Epilogue<'a, T, AnyDevice>,
@@ -79,9 +92,13 @@ pub(super) fn epilogue<'a, T: Element, D: Device>(
     Ok(Epilogue {
         alpha,
         beta,
-        c: c.map(|any| addend(device, "c", any)).transpose()?,
-        bias: bias.map(|any| operand(device, "bias", &any)).transpose()?,
+        c: if let Some(any) = c { Some(addend(device, "c", any)?) } else { None },
+        bias: if let Some(any) = bias { Some(operand(device, "bias", &any)?) } else { None },
         activation,
-        residual: residual.map(|any| addend(device, "residual", any)).transpose()?,
+        residual: if let Some(any) = residual {
+            Some(addend(device, "residual", any)?)
+        } else {
+            None
+        },
     })
 }
