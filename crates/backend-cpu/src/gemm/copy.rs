@@ -86,7 +86,7 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
             let width = columns.saturating_sub(column);
             for row in (0..rows).step_by(V::LANES) {
                 let (mut source, height) = (from.at(row, column), V::LANES.min(rows - row));
-                let mut target = Block::target::<V>(to, row, column, To::SIZE);
+                let target = Grid { start: Block::target::<V>(to, row, column, To::SIZE), ..to };
                 // SAFETY: reads stay within the shape, and writes within its rows' cells.
                 unsafe {
                     let mut square = [V::zero(); MAX_LANES];
@@ -97,15 +97,30 @@ impl<V: Vector, From: Format<V>, To: Format<V>> Copier<V, From, To> {
                         }
                         source = opaque(source.wrapping_add(from.column));
                     }
-                    transpose(&mut square);
-                    for index in 0..V::LANES {
-                        if index < height {
-                            To::store(square[index], target, V::LANES);
-                        }
-                        target = opaque(target.wrapping_add(to.row));
+                    if V::LANES == MAX_LANES && height <= MAX_LANES / 2 {
+                        Self::store_turned::<{ MAX_LANES / 2 }>(square, target, height);
+                    } else {
+                        Self::store_turned::<MAX_LANES>(square, target, height);
                     }
                 }
             }
+        }
+    }
+
+    /// Stores the first `height` columns of a square as rows. They are at most `MOST`.
+    #[inline(always)]
+    unsafe fn store_turned<const MOST: usize>(
+        mut square: [V; MAX_LANES],
+        mut to: Grid,
+        height: usize,
+    ) {
+        transpose(&mut square);
+        for index in 0..MOST.min(V::LANES) {
+            if index < height {
+                // SAFETY: the caller vouches for these rows.
+                unsafe { To::store(square[index], to.start, V::LANES) };
+            }
+            to.start = opaque(to.at(1, 0));
         }
     }
 }

@@ -29,10 +29,14 @@ const TRANSPOSED_BAND: usize = 48;
 const CALL_WORK: usize = 8192;
 /// What a tile costs beyond its depth, in steps.
 const TILE_STEPS: usize = 16;
+/// A tile of this depth takes as long as a fetch from memory.
+const DEPTH_TO_HIDE: usize = 64;
 /// Starting on a task takes about this long.
 const TASK_CYCLES: usize = 300;
 /// As many runs as memory serves well side by side.
 const SWEPT_STREAMS: usize = 32;
+/// Runs that lie a multiple of this apart crowd into a few sets of a cache.
+const CROWDING_BYTES: usize = 2048;
 /// The lanes of one or two tiles, and of the widest task.
 pub const NARROW_CELLS: usize = 4;
 const WIDEST_CELLS: usize = 128;
@@ -84,6 +88,8 @@ pub struct Plan {
     /// Bytes in a value as the kernel multiplies it, and in one of the rows as it reads it.
     step_size: usize,
     pub row_size: usize,
+    /// The fewest steps in a block of [`Feed::Swept`].
+    streams: usize,
     pub copies_rows: bool,
     pub far: Far,
     pub split: Split,
@@ -95,7 +101,8 @@ pub struct Far {
     pub rows: bool,
     /// Panels under [`Feed::Swept`].
     pub sweep: bool,
-    pub sums: bool,
+    /// Sums, this many rows ahead.
+    pub sums: Option<usize>,
     pub output: bool,
 }
 
@@ -115,10 +122,12 @@ impl Plan {
             _ => plan.call_rows,
         };
 
-        // Each vector of the operands also has to arrive.
-        let vectors = (rows.extent + lanes.extent).saturating_mul(k) >> plan.set.lanes.ilog2();
+        // Each vector of the operands also has to arrive, and each of the output to leave.
+        let values = (rows.extent + lanes.extent)
+            .saturating_mul(k)
+            .saturating_add(2 * problem.m * problem.n);
         let cycles = (choice.cost as usize)
-            .saturating_add(vectors.saturating_mul(2))
+            .saturating_add(2 * (values >> plan.set.lanes.ilog2()))
             .saturating_add(TASK_CYCLES)
             .saturating_mul(problem.batches);
         let max_cells = plan.max_cells();
@@ -129,12 +138,16 @@ impl Plan {
             plan.depth = even_depth(plan.split.segments.longest(), max_depth);
         }
 
-        let output = problem.m * problem.n > plan.set.cache_bytes >> problem.dtype.size().ilog2();
+        let output = problem.batches * problem.m * problem.n
+            > plan.set.cache_bytes >> problem.dtype.size().ilog2();
         plan.far = Far {
             rows: rows.along_k && plan.rows > FEW_STRIPS * plan.strip,
             sweep: lanes.span > plan.set.cache_bytes && !lanes.near,
-            sums: (plan.depth < k && plan.feed != Feed::Swept)
-                || (output && plan.drain == Drain::Direct && plan.depth >= TILE_STEPS),
+            sums: match plan.drain {
+                Drain::Direct if output && plan.depth < DEPTH_TO_HIDE => Some(plan.strip),
+                Drain::Direct if output => Some(0),
+                _ => (plan.depth < k && plan.feed != Feed::Swept).then_some(0),
+            },
             output,
         };
         Ok(plan)
@@ -180,6 +193,11 @@ impl Plan {
             strip: family[family.len() - 1].rows,
             call_rows: rows.extent,
             band: rows.extent,
+            streams: if lanes.step.is_multiple_of(CROWDING_BYTES) {
+                SWEPT_STREAMS / 2
+            } else {
+                SWEPT_STREAMS
+            },
             step_size,
             row_size,
             copies_rows: !in_place && method != Method::Gather24,
@@ -202,7 +220,7 @@ impl Plan {
             (Method::Gather24, _) => GATHER_DEPTH,
             (Method::Dot, _) if self.rows <= self.strip => steps(NEAR_BYTES),
             (Method::Dot, _) => steps(4096),
-            (_, Feed::Swept) => (NEAR_BYTES / 2 / LINE / cells).max(SWEPT_STREAMS),
+            (_, Feed::Swept) => (NEAR_BYTES / 2 / LINE / cells).max(self.streams),
             (_, Feed::Streamed) if self.rows <= self.strip => steps(NEAR_BYTES / 2),
             (_, Feed::Streamed) => steps(1024),
             // A strip meets so few tiles that it need not stay in cache, and long runs stream best.
@@ -210,7 +228,7 @@ impl Plan {
                 cache_bytes >> (self.cell_bytes() * cells.next_power_of_two()).ilog2()
             }
             // A block of panels fills the second-level cache, and is about square.
-            _ => steps(cache_bytes / 256).next_multiple_of(DEEPEST_CHUNK),
+            _ => steps(block_bytes(self.set) / 256).next_multiple_of(DEEPEST_CHUNK),
         }
     }
 
@@ -240,11 +258,21 @@ impl Plan {
             (Method::Dot, _) => (cache_bytes / 4 / panel_bytes).clamp(2, 32),
             (_, Feed::Streamed) => 8 * self.step_size / self.set.dtype.size(),
             _ => {
-                let widest = if self.drain == Drain::Direct { WIDEST_CELLS } else { 32 };
-                (cache_bytes.max(second_level_bytes() / 8 * 3) / panel_bytes).clamp(1, widest)
+                let widest = if self.drain == Drain::Direct {
+                    WIDEST_CELLS
+                } else {
+                    2 * near_cells().max(16)
+                };
+                (block_bytes(self.set) / panel_bytes).clamp(1, widest)
             }
         }
     }
+}
+
+/// The size of a block of panels: half of the second-level cache, if that is larger than usual.
+#[inline]
+fn block_bytes(set: &KernelSet) -> usize {
+    set.cache_bytes.max((second_level_bytes() / 2).min(1 << 20))
 }
 
 /// The depth of about equal blocks of `k`.
@@ -274,7 +302,7 @@ fn feed(set: &KernelSet, method: Method, [rows, lanes]: [Side; 2], k: usize) -> 
         (Method::Outer, Order::Rows) => match lanes {
             _ if set.copy_pairs.is_some() || !lanes.across => Feed::Copied,
             lanes if lanes.span <= NEAR_BYTES => Feed::Cached,
-            _ if within(CHEAP_STRIPS) => Feed::Swept,
+            _ if within(if is_amd() { CHEAP_STRIPS } else { CHEAP_STRIPS / 2 }) => Feed::Swept,
             _ => Feed::Copied,
         },
         _ if within(FEW_STRIPS) && bytes > set.cache_bytes / 2 => Feed::Streamed,

@@ -62,7 +62,8 @@ pub struct Side {
     /// Whether the operand is contiguous along K, and along its extent.
     pub along_k: bool,
     pub across: bool,
-    /// Bytes from its first step along K to its last.
+    /// Bytes from one step along K to the next, and from the first to the last.
+    pub step: usize,
     pub span: usize,
     /// Whether those steps are distinct, and so close or so few that caches serve them in any order.
     pub near: bool,
@@ -169,6 +170,7 @@ impl<'a> Problem<'a> {
                 order,
                 along_k: step == size,
                 across: across == size || extent == 1,
+                step,
                 span,
                 near: step > 0 && (step <= 2 * LINE || span <= NEAR_BYTES || self.k <= FEW_STEPS),
                 along_out: out_stride == out_size || extent == 1,

@@ -91,7 +91,7 @@ impl<'a> Small<'a> {
                     ragged,
                     sums,
                     started: false,
-                    far: false,
+                    far: None,
                     ahead: Ahead::NOTHING,
                 },
             );

@@ -15,7 +15,7 @@ const DEPTH_TO_CUT: usize = 4 * DEEPEST_CHUNK;
 /// Bounds the memory for the segments' sums: this many cells for each worker.
 const MAX_PARTIAL_CELLS: usize = 8192;
 /// From this many cycles for each worker on, spare tasks even out their speeds.
-const CYCLES_TO_BALANCE: usize = 400_000;
+const CYCLES_TO_BALANCE: usize = 2_000_000;
 
 /// An extent, cut into parts of about as many units each.
 #[derive(Clone, Copy)]
@@ -177,7 +177,7 @@ impl Prices {
                 _ => 6.0,
             },
             step: Self::RUN * runs as f32,
-            straggle: if balances { 0.25 } else { 0.0 },
+            straggle: if balances { 0.1 } else { 0.0 },
         }
     }
 
@@ -190,6 +190,7 @@ impl Prices {
             let width = cells * self.width;
             (depth + 1.0) * (height * width + PACK * width + self.row * height + self.step)
                 + height * (partial * width + Self::OUTPUT_RUN)
+                + Self::RUN * width
         };
         let longest = task([rows, cells, segments].map(|cut| cut.longest() as f32));
         let mean = task([rows, cells, segments].map(Cut::mean));

@@ -131,10 +131,11 @@ pub fn transpose<V: Vector>(rows: &mut [V; MAX_LANES]) {
             }
         }
     }
-    round::<V, 1>(rows);
-    round::<V, 2>(rows);
-    round::<V, 4>(rows);
+    // Widest first, so that half of the work goes if only the first half of the result is used.
     round::<V, 8>(rows);
+    round::<V, 4>(rows);
+    round::<V, 2>(rows);
+    round::<V, 1>(rows);
 }
 
 /// The size of a core's second-level cache, or 0 where the processor does not say.

@@ -37,8 +37,8 @@ pub struct Tile {
     pub sums: Grid,
     /// Whether `sums` holds values to add to.
     pub started: bool,
-    /// Whether `sums` is worth prefetching.
-    pub far: bool,
+    /// How many rows further on the sums are worth prefetching, if at all.
+    pub far: Option<usize>,
     pub ahead: Ahead,
 }
 
@@ -66,22 +66,24 @@ impl<K: Kernel> Routine for Cover<K> {
 
     #[inline(always)]
     unsafe fn run(whole: &Tile) {
-        let mut rest = *whole;
+        let fits = whole.lane_count <= K::LANES && whole.row_count <= K::ROWS;
+        // A copy would wait for the caller's stores, which shows in a small product.
+        let mut rest = if fits { None } else { Some(*whole) };
         loop {
             // Kept in memory, so that the kernel's inner loop has every register.
             let rest = black_box(&mut rest);
             // SAFETY: this is a part of the caller's tile.
-            unsafe { K::multiply(rest) };
-            if rest.lane_count > K::LANES {
-                rest.skip(K::CELLS, K::LANES);
-            } else if rest.row_count > K::ROWS {
-                rest.row_count -= K::ROWS;
-                rest.rows.start = rest.rows.at(K::ROWS, 0);
-                rest.sums.start = whole.sums.at(whole.row_count - rest.row_count, 0);
-                (rest.panels.start, rest.lane_count) = (whole.panels.start, whole.lane_count);
-                rest.ahead.distance = whole.ahead.distance;
-            } else {
-                return;
+            unsafe { K::multiply(rest.as_ref().unwrap_or(whole)) };
+            match rest {
+                Some(rest) if rest.lane_count > K::LANES => rest.skip(K::CELLS, K::LANES),
+                Some(rest) if rest.row_count > K::ROWS => {
+                    rest.row_count -= K::ROWS;
+                    rest.rows.start = rest.rows.at(K::ROWS, 0);
+                    rest.sums.start = whole.sums.at(whole.row_count - rest.row_count, 0);
+                    (rest.panels.start, rest.lane_count) = (whole.panels.start, whole.lane_count);
+                    rest.ahead.distance = whole.ahead.distance;
+                }
+                _ => return,
             }
         }
     }
@@ -164,8 +166,8 @@ impl Tile {
     /// Asks for the lines that [`add_sums`](Self::add_sums) will want.
     #[inline(always)]
     fn prefetch_sums<V: Vector, const ROWS: usize, const VECTORS: usize>(&self) {
-        if self.far {
-            let mut line = self.sums.start;
+        if let Some(rows) = self.far {
+            let mut line = self.sums.at(rows, 0);
             for _ in 0..ROWS {
                 for cell in 0..locate::<V>(VECTORS)[0] {
                     prefetch(line.wrapping_add(cell * LINE));

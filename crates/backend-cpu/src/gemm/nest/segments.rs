@@ -108,7 +108,7 @@ impl Task<'_> {
             ragged: segments,
             sums: total,
             started: false,
-            far: false,
+            far: None,
             ahead: Ahead::NOTHING,
         };
         // SAFETY: the caller vouches for the terms and the total, and there is a one for each segment.

@@ -12,7 +12,9 @@ use crew::Crew;
 /// A thread is worth waking for this many cycles of work.
 const CYCLES_TO_WAKE: usize = 32_000;
 /// A thread that still waits from the last call is worth using for this many.
-const CYCLES_TO_SHARE: usize = 14_000;
+const CYCLES_TO_SHARE: usize = 7_000;
+/// Less than this many in all take about as long as handing them over.
+const LEAST_SHARED_CYCLES: usize = 28_000;
 
 /// How many threads are worth waking for about `cycles` of work. A small amount never starts a pool.
 #[inline]
@@ -43,7 +45,8 @@ impl Team {
     /// For about `cycles` of work.
     #[inline]
     pub fn new(cycles: usize) -> Self {
-        let workers = at_most_the_pool(cycles / CYCLES_TO_SHARE);
+        let shared = if cycles < LEAST_SHARED_CYCLES { 0 } else { cycles };
+        let workers = at_most_the_pool(shared / CYCLES_TO_SHARE);
         Self { workers, wakes: cycles >= 2 * CYCLES_TO_WAKE }
     }
 
