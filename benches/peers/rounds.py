@@ -1,7 +1,7 @@
 """Times several contenders in many short turns, so that each meets the same noise.
 
-Other work on the machine only ever adds time, so a contender's figure is the lower quartile of its
-rounds. Each round is a median, after a call that warms the caches and wakes the threads.
+Other work on the machine only ever adds time, so a contender's figure is that of its best
+round. Each round is a median, after a call that warms the caches and wakes the threads.
 """
 
 import json
@@ -43,8 +43,7 @@ def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, Timin
             try:
                 rounds[name].append(step(contenders[name]))
             except StopIteration as end:
-                quartile = sorted(rounds[name])[(len(rounds[name]) - 1) // 4]
-                ended[name] = replace(end.value, us=quartile)
+                ended[name] = replace(end.value, us=min(rounds[name]))
             return Timing(0)
 
         for name in [name for name in contenders if name not in ended]:
