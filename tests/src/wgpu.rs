@@ -7,32 +7,19 @@ use sparsefuse_conformance::{Report, Suite, Tests};
 use sparsefuse_core::Result;
 use sparsefuse_ops_sparse::reference::spgemm_row;
 
-// A software adapter is slow to compile the whole suite's shaders, so by default it runs
+// The whole suite takes a software adapter too long for every change, so by default it runs
 // these parts. `api::one_arena` forces each kernel.
 const FULL_PARTS: &[&str] = &[
     "memory::",
     "api::",
     "prune::",
-    "gemm::small",
-    "gemm::tiles",
-    "gemm::few_tokens",
-    "gemm::activations",
-    "gemm::known_values",
-    "gemm::not_finite",
-    "gemm::accumulation",
-    "gemm::empty",
-    "gemm::errors",
-    "gemm::gated::f32",
-    "gemm::f32_output::bf16",
-    "gemm::strides::f16",
-    "gemm::batches::f16",
-    "gemm::epilogues::f16",
-    "gemm24::small",
+    "wgpu::gemm::",
+    "wgpu::gemm24::",
+    "wgpu::prepacked::",
     "backward::slopes",
     "backward::activations::f16",
     "backward::differences::f32",
     "backward::errors",
-    "prepacked::small::f16",
     "spgemm::long_b_rows::f64",
     "spgemm::long_a_rows::f64",
     "spgemm::widest::f64",
@@ -66,6 +53,9 @@ const CRAMPED_PARTS: &[&str] = &[
     "gemm24::few_tokens::f16",
 ];
 
+const SPECIALISED_PARTS: &[&str] =
+    &["gemm::strides::f16", "gemm::epilogues::f16", "gemm::tiles::f32", "gemm24::few_tokens::f16"];
+
 fn spare_software(tests: &mut Tests<Wgpu>, parts: &'static [&'static str]) {
     if !tests.device().is_hardware() {
         tests.by_default_only(parts);
@@ -94,7 +84,11 @@ pub fn register(suite: &mut Suite) {
 
     // WebGPU's limits and no fast path. f64 stays, since it is a type rather than a path.
     let disabled_features = Features::all() - Features::SHADER_F64 - Features::SHADER_INT64;
-    let plain = WgpuOptions { disabled_features, limits: Some(Limits::default()) };
+    let plain = WgpuOptions {
+        disabled_features,
+        limits: Some(Limits::default()),
+        always_specialise: false,
+    };
     if let Some(mut tests) = suite.open("wgpu-plain", || Wgpu::with_options(&plain)) {
         spare_software(&mut tests, PLAIN_PARTS);
         tests.memory().matmul_forcing(&["stream", "tiled-large"]).spgemm().csr();
@@ -107,6 +101,14 @@ pub fn register(suite: &mut Suite) {
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
         spare_software(&mut tests, CRAMPED_PARTS);
         tests.matmul_forcing(&[]).backward().csr().add("api::spgemm_windows", spgemm_windows);
+    }
+
+    // On a GPU, this is the first device again.
+    let specialised = WgpuOptions { always_specialise: true, ..WgpuOptions::default() };
+    if let Some(mut tests) = suite.open("wgpu-specialised", || Wgpu::with_options(&specialised))
+        && !tests.device().is_hardware()
+    {
+        tests.by_default_only(SPECIALISED_PARTS).matmul_forcing(&[]);
     }
 }
 
@@ -214,7 +216,7 @@ fn lost_device(_: &Wgpu, report: &mut Report) -> Result<()> {
 }
 
 fn no_f64(_: &Wgpu, report: &mut Report) -> Result<()> {
-    let options = WgpuOptions { disabled_features: Features::SHADER_F64, limits: None };
+    let options = WgpuOptions { disabled_features: Features::SHADER_F64, ..Default::default() };
     let dev = Wgpu::with_options(&options)?;
     let x = dev.upload(&[1.0f64], [1, 1])?;
     let error = dev.matmul(&x, &x).run().err();

@@ -37,6 +37,9 @@ pub(crate) struct Capabilities {
     pub(crate) binding_bytes: usize,
     pub(crate) buffer_bytes: u64,
     pub(crate) hardware: bool,
+    /// Whether each kind of call gets a shader of its own. A driver on the CPU takes seconds to compile
+    /// one, so it gets a few short ones: no unrolling, no gathered factors, and a separate epilogue.
+    pub(crate) specialises: bool,
     /// A guess at the number of cores, which wgpu does not report.
     pub(crate) cores: usize,
     /// The multiply-adds of one dispatch: well under a second's worth, as watchdogs demand.
@@ -47,6 +50,7 @@ impl Capabilities {
     pub(crate) fn new(
         device: &wgpu::Device,
         fragments: &[wgpu::CooperativeMatrixProperties],
+        always_specialise: bool,
     ) -> Result<Self> {
         let (info, features, limits) = (device.adapter_info(), device.features(), device.limits());
         let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
@@ -99,6 +103,7 @@ impl Capabilities {
             binding_bytes: binding.min(1 << 31) as usize - 2 * BINDING_ALIGNMENT,
             buffer_bytes: limits.max_buffer_size,
             hardware: info.device_type != DeviceType::Cpu,
+            specialises: always_specialise || info.device_type != DeviceType::Cpu,
             cores,
             dispatch_work: 1 << work_bits,
         })

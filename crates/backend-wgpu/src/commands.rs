@@ -11,7 +11,8 @@ use crate::device::{Gpu, lock};
 
 /// Each dispatch has this much of one uniform buffer for its `Params`.
 const PARAMS_WORDS: usize = BINDING_ALIGNMENT / 4;
-/// An idle device is handed work early. Later batches double, since it then has some to go on with.
+/// An idle device is handed work early. Later batches grow with the work that it may have to go on
+/// with, and slowly, since it must not finish one before the host has gathered the next.
 const FIRST_BATCH: usize = 8;
 const LARGEST_BATCH: usize = 128;
 /// The workgroup size of shaders that give each thread its own item.
@@ -119,7 +120,7 @@ impl<'a> Dispatch<'a> {
         commands.params.resize(first + PARAMS_WORDS, 0);
         commands.list.push(Command::Dispatch { pipeline: pipeline.pipeline, bindings, grid });
         commands.work = commands.work.saturating_add(self.work);
-        let batch = (FIRST_BATCH << commands.busy_submits.min(8)).min(LARGEST_BATCH);
+        let batch = (FIRST_BATCH + commands.backlog / 4).min(LARGEST_BATCH);
         if commands.params.len() >= batch * PARAMS_WORDS || commands.work >= gpu.can.dispatch_work {
             commands.submit(gpu)?;
         }
@@ -142,13 +143,13 @@ pub(crate) struct Commands {
     work: usize,
     /// Whether the queue holds writes that only a submit starts.
     has_writes: bool,
-    /// The submits since the last wait.
-    busy_submits: usize,
+    /// The commands submitted since the last wait.
+    backlog: usize,
 }
 
 impl Commands {
     pub(crate) fn note_idle(&mut self) {
-        self.busy_submits = 0;
+        self.backlog = 0;
     }
 
     /// One buffer serves every submit, since the queue orders each write after the submit before.
@@ -179,10 +180,10 @@ impl Commands {
             }
             gpu.queue.submit([encode(gpu, &self.list, &self.params)]);
         });
+        self.backlog = self.backlog.saturating_add(self.list.len());
         self.list.clear();
         self.params.clear();
         (self.work, self.has_writes) = (0, false);
-        self.busy_submits += 1;
         submitted
     }
 }
@@ -261,19 +262,12 @@ impl Gpu {
         lock(&self.commands).list.push(copy);
     }
 
-    /// Queues a write of whole words, after everything gathered so far.
-    pub(crate) fn write_words(
-        &self,
-        buffer: &wgpu::Buffer,
-        start: usize,
-        bytes: &[u8],
-    ) -> Result<()> {
+    /// Queues a staged write, after everything gathered so far.
+    pub(crate) fn queue_write(&self, staged: wgpu::QueueWriteBufferView) -> Result<()> {
         let mut commands = lock(&self.commands);
-        if !commands.list.is_empty() {
-            commands.submit(self)?;
-        }
+        let earlier = if commands.list.is_empty() { Ok(()) } else { commands.submit(self) };
         commands.has_writes = true;
-        self.guard(|| self.queue.write_buffer(buffer, start as u64, bytes))
+        self.guard(|| drop(staged)).and(earlier)
     }
 
     pub(crate) fn flush(&self) -> Result<()> {

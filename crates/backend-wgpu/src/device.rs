@@ -12,7 +12,9 @@ use wgpu::wgt::PollType;
 use crate::buffer::{Pool, WgpuBuffer};
 use crate::capabilities::{Capabilities, USEFUL_FEATURES};
 use crate::commands::Commands;
+use crate::gemm::Plans;
 use crate::pipelines::Pipelines;
+use crate::transfer::untouched;
 
 /// A short wait polls, since waking a sleeping thread takes longer than a small product.
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
@@ -21,13 +23,15 @@ const LONGEST_SPIN: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub struct Wgpu(pub(crate) Arc<Gpu>);
 
-/// What [`Wgpu::with_options`] withholds from the adapter, to reach the kernels of a lesser one.
+/// What [`Wgpu::with_options`] changes, to reach the kernels of another adapter.
 #[derive(Clone, Debug, Default)]
 pub struct WgpuOptions {
     /// Features to leave off even where the adapter has them.
     pub disabled_features: wgpu::Features,
     /// Limits in place of the adapter's own. `wgpu::Limits::default()` gives WebGPU's.
     pub limits: Option<wgpu::Limits>,
+    /// Gives a software adapter the shaders of a GPU, which it takes far longer to compile.
+    pub always_specialise: bool,
 }
 
 impl Wgpu {
@@ -82,7 +86,7 @@ impl Wgpu {
         };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|error| no_device(&error))?;
-        let opened = Self::from_device(device, queue)?;
+        let opened = Self::adopt(device, queue, options.always_specialise)?;
         opened.batch_calls(true)?;
         Ok(opened)
     }
@@ -105,16 +109,22 @@ impl Wgpu {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn from_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        Self::adopt(device, queue, false)
+    }
+
+    fn adopt(device: wgpu::Device, queue: wgpu::Queue, always_specialise: bool) -> Result<Self> {
         let core = device.as_core().ok_or_else(|| {
             Error::Unsupported("a wgpu device that is not on a native backend".into())
         })?;
-        let can = Capabilities::new(&device, &core.adapter().cooperative_matrix_properties())?;
+        let fragments = core.adapter().cooperative_matrix_properties();
+        let can = Capabilities::new(&device, &fragments, always_specialise)?;
         Ok(Self(Arc::new(Gpu {
             device,
             queue,
             can,
             pool: Arc::default(),
             pipelines: Pipelines::default(),
+            plans: Plans::default(),
             commands: Mutex::default(),
         })))
     }
@@ -254,6 +264,7 @@ impl Wgpu {
         range: Range<usize>,
     ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
         let gpu = Arc::clone(&self.0);
+        let len = range.len();
         let started = gpu.start_read::<T>(memory, range).and_then(|read| {
             // Native wgpu completes a mapping only while someone polls the device.
             let poller = Arc::clone(&gpu);
@@ -261,8 +272,8 @@ impl Wgpu {
             spawned.map(|_| read).map_err(|error| Error::Device(error.to_string()))
         });
         async move {
-            let mut values = Vec::new();
-            started?.finish(&gpu, &mut values).await.map(|()| values)
+            let (read, mut values) = (started?, untouched(len)?);
+            read.finish(&gpu, &mut values).await.map(|()| values)
         }
     }
 }
@@ -350,6 +361,7 @@ pub(crate) struct Gpu {
     pub(crate) can: Capabilities,
     pub(crate) pool: Arc<Pool>,
     pub(crate) pipelines: Pipelines,
+    pub(crate) plans: Plans,
     pub(crate) commands: Mutex<Commands>,
 }
 

@@ -49,6 +49,11 @@ impl<'a> Strided<'a> {
         Self { offset: self.offset + skipped, ..self }
     }
 
+    pub(crate) fn transposed(self) -> Self {
+        let [batch, row, column] = self.strides;
+        Self { strides: [batch, column, row], ..self }
+    }
+
     /// The same memory in items of `size` bytes, if each row of `columns` is a whole number of them.
     pub(crate) fn widened(self, size: usize, columns: usize) -> Option<Self> {
         let ratio = size / self.size;

@@ -5,15 +5,34 @@ use std::ops::Range;
 use futures_channel::oneshot;
 use sparsefuse_core::{DType, Error, Plain, Result};
 use sparsefuse_shaders::Shader;
-
-use wgpu::BufferUsages;
+use wgpu::{BufferSize, BufferUsages, WriteOnly};
 
 use crate::buffer::WgpuBuffer;
 use crate::commands::Window;
 use crate::device::{Gpu, byte_range};
 
-/// Blocking transfers go in pieces, so that staging never doubles a large buffer.
-const PIECE_BYTES: usize = 64 << 20;
+/// Blocking transfers go in pieces, so that staging never doubles a large buffer, and the host copies
+/// one piece while the next crosses the link.
+const PIECE_BYTES: usize = 16 << 20;
+const ONE_THREAD_BYTES: usize = 1 << 20;
+
+/// One core copies, and faults in fresh pages, at a fraction of the link's speed.
+fn copy_in_parallel(mut target: WriteOnly<'_, [u8]>, source: &[u8]) {
+    if source.len() <= ONE_THREAD_BYTES {
+        return target.copy_from_slice(source);
+    }
+    let middle = (source.len() / 2).next_multiple_of(4096);
+    let (first, second) = target.split_at(middle);
+    rayon::join(
+        || copy_in_parallel(first, &source[..middle]),
+        || copy_in_parallel(second, &source[middle..]),
+    );
+}
+
+/// Room for a read, whose pages nothing has touched yet.
+pub(crate) fn untouched<T: Plain>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory::<T>(len))
+}
 
 /// A copy on its way to the host.
 pub(crate) struct Read {
@@ -23,14 +42,12 @@ pub(crate) struct Read {
 }
 
 impl Read {
-    /// Appends the values, once something has polled the device.
-    pub(crate) async fn finish<T: Plain>(self, gpu: &Gpu, values: &mut Vec<T>) -> Result<()> {
+    /// Fills `values`, once something has polled the device.
+    pub(crate) async fn finish<T: Plain>(self, gpu: &Gpu, values: &mut [T]) -> Result<()> {
         let mapped = self.mapped.await.map_err(|error| gpu.fault(error))?;
         mapped.map_err(|error| gpu.fault(error))?;
-        let len = self.wanted.len() / size_of::<T>();
-        values.try_reserve(len).map_err(|_| Error::out_of_memory::<T>(len))?;
         let view = self.staging.get_mapped_range(..).map_err(|error| gpu.fault(error))?;
-        values.extend_from_slice(bytemuck::cast_slice(&view[self.wanted]));
+        copy_in_parallel(WriteOnly::from_mut(bytemuck::cast_slice_mut(values)), &view[self.wanted]);
         drop(view);
         gpu.guard(|| self.staging.unmap())?;
         gpu.recycle(self.staging);
@@ -76,14 +93,13 @@ impl Gpu {
         range: Range<usize>,
     ) -> Result<Vec<T>> {
         byte_range::<T>(buffer, range.clone())?;
-        let mut values = Vec::new();
-        values
-            .try_reserve_exact(range.len())
-            .map_err(|_| Error::out_of_memory::<T>(range.len()))?;
-        for piece in pieces(range, self.piece_bytes() / size_of::<T>()) {
-            let read = self.start_read::<T>(buffer, piece)?;
+        let (mut values, len) = (untouched(range.len())?, self.piece_bytes() / size_of::<T>());
+        let mut reads = pieces(range, len).map(|piece| self.start_read::<T>(buffer, piece));
+        let (mut started, mut parts) = (reads.next(), values.chunks_mut(len));
+        while let Some((read, part)) = started.transpose()?.zip(parts.next()) {
             self.wait()?;
-            pollster::block_on(read.finish(self, &mut values))?;
+            started = reads.next();
+            pollster::block_on(read.finish(self, part))?;
         }
         Ok(values)
     }
@@ -106,14 +122,24 @@ impl Gpu {
         let (whole, tail) = rest.split_at(rest.len() / 4 * 4);
         self.write_within_word(buffer, start, head)?;
         self.write_within_word(buffer, start + head.len() + whole.len(), tail)?;
-        for piece in pieces(0..whole.len(), self.piece_bytes()) {
-            if piece.start > 0 {
-                self.flush()?;
+        for (index, piece) in whole.chunks(self.piece_bytes()).enumerate() {
+            if index > 0 {
+                // The piece before last has long arrived, and this frees its staging.
                 self.wait()?;
+                self.flush()?;
             }
-            self.write_words(buffer, start + head.len() + piece.start, &whole[piece])?;
+            self.write_words(buffer, start + head.len() + index * self.piece_bytes(), piece)?;
         }
         Ok(())
+    }
+
+    /// Queues a write of whole words, after everything gathered so far.
+    fn write_words(&self, buffer: &wgpu::Buffer, start: usize, bytes: &[u8]) -> Result<()> {
+        let Some(size) = BufferSize::new(bytes.len() as u64) else { return Ok(()) };
+        let staging = self.guard(|| self.queue.write_buffer_with(buffer, start as u64, size))?;
+        let mut staging = staging.ok_or(Error::OutOfMemory { bytes: bytes.len() })?;
+        copy_in_parallel(staging.slice(..), bytes);
+        self.queue_write(staging)
     }
 
     fn write_within_word(&self, buffer: &wgpu::Buffer, start: usize, bytes: &[u8]) -> Result<()> {

@@ -3,11 +3,11 @@
 #if HALF_OUT
 @group(0) @binding(8) var<storage, read_write> out: array<atomic<u32>>;
 
-// Another thread may own the other half of the word, so only this half's bits flip.
+// Another thread may own the other half of the word, so only this half's bits change.
 fn store_bits(index: u32, bits: vec2<u32>) {
     let shift = index % 2u * 16u;
-    let flips = (atomicLoad(&out[index / 2u]) ^ (bits.x << shift)) & (0xffffu << shift);
-    atomicXor(&out[index / 2u], flips);
+    atomicAnd(&out[index / 2u], ~(0xffffu << shift));
+    atomicOr(&out[index / 2u], bits.x << shift);
 }
 
 fn store(index: u32, value: Real) {

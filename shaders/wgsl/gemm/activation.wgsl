@@ -53,6 +53,19 @@ fn scaled_normal_tail(a: f32) -> f32 {
 }
 #end
 
+// Φ(-a). For 16-bit types, a polynomial for its logarithm is within 1e-6 and saves a division.
+fn normal_tail(a: Real) -> Real {
+#if HALF
+    var power = -5.12355204e-4;
+#for c in 7.34693772e-3 -0.0524541059 -0.459343808 -1.15106783 -1.0
+    power = fma(power, a, $c);
+#end
+    return exp2(power);
+#else
+    return decay(0.5 * a * a) * scaled_normal_tail(a);
+#end
+}
+
 // 1/(1 + eᵃ).
 fn logistic_tail(a: Real) -> Real {
     let small = decay(a);
@@ -67,7 +80,7 @@ fn activate(x: vec4<Real>) -> vec4<Real> {
         case 1u: {}
         case 2u: {
 #for i in x y z w
-            y.$i -= a.$i * (decay(0.5 * a.$i * a.$i) * scaled_normal_tail(a.$i));
+            y.$i -= a.$i * normal_tail(a.$i);
 #end
         }
         case 3u, 4u: {

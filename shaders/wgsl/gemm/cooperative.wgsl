@@ -96,13 +96,16 @@ fn land(fragment: u32, side: u32) {
 }
 
 const LANDED_QUADS = WARPS_M * WARPS_N * FRAGMENT_QUADS;
+// Where K is divided, the threads outnumber a fragment's quads, and finish several fragments at once.
+const TOGETHER = min(max(THREADS / LANDED_QUADS, 1u), FRAGMENTS_M * FRAGMENTS_N);
 
-// The row and column in the output of a quad of `landed`.
-fn place_of(job: Job, fragment: u32, quad: u32) -> vec2<u32> {
-    let owner = quad / FRAGMENT_QUADS;
+// The row and column in the output of a quad, which counts from those of fragment `first`.
+fn place_of(job: Job, first: u32, quad: u32) -> vec2<u32> {
+    let fragment = first + quad / LANDED_QUADS;
+    let owner = quad % LANDED_QUADS / FRAGMENT_QUADS;
     let row = (fragment / FRAGMENTS_N * WARPS_M + owner / WARPS_N) * SIDE + quad / SIDE_QUADS % SIDE;
     let column = (fragment % FRAGMENTS_N * WARPS_N + owner % WARPS_N) * SIDE + quad % SIDE_QUADS * 4u;
-    return vec2(select(job.row + row, p.m, quad >= LANDED_QUADS), job.column + column);
+    return vec2(select(job.row + row, p.m, quad >= TOGETHER * LANDED_QUADS || row >= TILE_M), job.column + column);
 }
 
 fn fragment_terms(job: Job, fragment: u32) -> array<Terms, THREAD_QUADS> {
@@ -117,12 +120,16 @@ fn fragment_terms(job: Job, fragment: u32) -> array<Terms, THREAD_QUADS> {
 fn finish_fragment(job: Job, fragment: u32, terms: array<Terms, THREAD_QUADS>) {
     var sums = array<Sums, THREAD_QUADS>();
 #for s in SIDES
-    land(fragment, $s);
+    for (var turn = 0u; turn < TOGETHER; turn++) {
+        land(fragment + turn, $s);
+        if TOGETHER == 1u || thread / LANDED_QUADS == turn {
 #for q in THREAD_QUADS
 #for k in WARPS_K
-    sums[$q][$s] += landed[$k * LANDED_QUADS + ($q * THREADS + thread) % LANDED_QUADS];
+            sums[$q][$s] += landed[$k * LANDED_QUADS + ($q * THREADS + thread) % LANDED_QUADS];
 #end
 #end
+        }
+    }
 #end
 #for q in THREAD_QUADS
     let at_$q = place_of(job, fragment, $q * THREADS + thread);
@@ -132,14 +139,12 @@ fn finish_fragment(job: Job, fragment: u32, terms: array<Terms, THREAD_QUADS>) {
 
 fn run(group: u32) {
     let job = job_of(group);
+    // Terms load a fragment before their use, so that arithmetic hides the wait.
+    var terms = fragment_terms(job, 0u);
     multiply(job);
-    // The terms of BATCH fragments load together, so that they share one wait for memory.
-    for (var first = 0u; first < FRAGMENTS_M * FRAGMENTS_N; first += BATCH) {
-#for b in BATCH
-        let terms_$b = fragment_terms(job, first + $b);
-#end
-#for b in BATCH
-        finish_fragment(job, first + $b, terms_$b);
-#end
+    for (var fragment = 0u; fragment < FRAGMENTS_M * FRAGMENTS_N; fragment += TOGETHER) {
+        let next = fragment_terms(job, fragment + TOGETHER);
+        finish_fragment(job, fragment, terms);
+        terms = next;
     }
 }

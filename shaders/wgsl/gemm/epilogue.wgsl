@@ -106,6 +106,22 @@ fn read_out(batch: u32, row: u32, column: u32) -> vec4<Real> {
 
 fn write_out(batch: u32, row: u32, column: u32, y: vec4<Real>) {
     let indices = indices_of(p.out, batch, row, column);
+#if HALF_OUT
+    // A whole word needs none of the atomics that half of one does.
+    if p.out.w == 1u && column + 3u < p.n {
+        let halves = vec4(narrow(y.x), narrow(y.y), narrow(y.z), narrow(y.w));
+        let pairs = halves.xyz | (halves.yzw << vec3(16u));
+        if indices.x % 2u == 0u {
+            atomicStore(&out[indices.x / 2u], pairs.x);
+            atomicStore(&out[indices.z / 2u], pairs.z);
+        } else {
+            store_bits(indices.x, vec2(halves.x, 0u));
+            atomicStore(&out[indices.y / 2u], pairs.y);
+            store_bits(indices.w, vec2(halves.w, 0u));
+        }
+        return;
+    }
+#end
 #for i in 0 1 2 3
     if column + $i < p.n { store(indices[$i], y[$i]); }
 #end

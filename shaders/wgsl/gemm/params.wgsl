@@ -8,8 +8,8 @@ struct Params {
     m: u32,
     n: u32,
     batches: u32,
-    // K, and each split's share of it, in chunks.
-    chunks: u32,
+    k: u32,
+    // Each split's share of K, in chunks.
     split_chunks: u32,
     splits: u32,
     // The partial sums of earlier dispatches.
@@ -20,7 +20,7 @@ struct Params {
     terms: u32,
     alpha: vec2<u32>,
     beta: vec2<u32>,
-    // In chunks.
+    // In chunks, or for a loose factor in elements.
     a: vec4<u32>,
     weights_0: vec4<u32>,
     weights_1: vec4<u32>,

@@ -1,10 +1,19 @@
-// Few tokens, where reading the weights is all the cost. A workgroup takes four rows of
-// weights and TILE_M tokens. Its threads lie along K, load one unit of each row straight
-// into registers, and add their sums together at the end.
+// Few tokens, where reading the weights is all the cost. A team of LANES threads takes four rows of
+// weights and TILE_M tokens. Its threads lie along K, load one unit of each row straight into
+// registers, and add their sums together at the end. A workgroup has several teams if K is short, or
+// if the larger factor is transposed: then, with ACROSS, neighbouring threads are in neighbouring teams.
 
 #include gemm/operands
 
-const STRIDE = THREADS * UNIT_CHUNKS;
+const TEAMS = THREADS / LANES;
+
+fn team() -> u32 {
+    return select(thread / LANES, thread % TEAMS, ACROSS == 1u);
+}
+
+fn lane() -> u32 {
+    return select(thread % LANES, thread / TEAMS, ACROSS == 1u);
+}
 
 var<private> sums: array<Sums, TILE_M>;
 
@@ -44,11 +53,11 @@ fn add_dot(sum: Real, tokens: Tokens, unit: Unit, chunk: u32) -> Real {
 
 alias Units = array<array<Unit, 4>, SIDES>;
 
-fn fetch(job: Job, chunk: u32) -> Units {
+fn fetch(job: Job, at: vec2<u32>) -> Units {
     var units: Units;
 #for s in SIDES
 #for r in 0 1 2 3
-    units[$s][$r] = read_weights_$s(job, $r, chunk);
+    units[$s][$r] = read_weights_$s(job, $r, at);
 #end
 #end
     return units;
@@ -58,7 +67,8 @@ fn accumulate(job: Job, chunk: u32, units: Units) {
 #for i in TILE_M
     var tokens_$i: Tokens;
 #for h in UNIT_CHUNKS
-    tokens_$i[$h] = widen_chunk(select(vec4(0u), read_a(job, $i, chunk + $h), $h == 0 || chunk + $h < job.end));
+    let read_$i_$h = read_a(job, $i, vec2(0u, min(chunk + $h, job.end - 1u)));
+    tokens_$i[$h] = widen_chunk(select(vec4(0u), a_chunk(read_$i_$h), $h == 0 || chunk + $h < job.end));
 #end
 #end
 #for s in SIDES
@@ -70,7 +80,7 @@ fn accumulate(job: Job, chunk: u32, units: Units) {
 #end
 }
 
-// Each of these leaves the total for token `thread` in the threads below TILE_M.
+// Each of these leaves the total for token `lane()` in the lanes below TILE_M.
 #if SUBGROUPS
 var<workgroup> subtotals: array<array<Sums, TILE_M>, MOST_SUBGROUPS>;
 
@@ -95,16 +105,17 @@ var<workgroup> subtotals: array<Sums, THREADS>;
 fn team_sum(mine: Sums) -> Sums {
     workgroupBarrier();
     subtotals[thread] = mine;
-    for (var half = THREADS / 2u; half > 0u; half /= 2u) {
+    let apart = select(1u, TEAMS, ACROSS == 1u);
+    for (var half = LANES / 2u; half > 0u; half /= 2u) {
         workgroupBarrier();
-        if thread < half {
+        if lane() < half {
 #for s in SIDES
-            subtotals[thread][$s] += subtotals[thread + half][$s];
+            subtotals[thread][$s] += subtotals[thread + half * apart][$s];
 #end
         }
     }
     workgroupBarrier();
-    return subtotals[0];
+    return subtotals[thread - lane() * apart];
 }
 
 fn gather() -> Sums {
@@ -112,7 +123,7 @@ fn gather() -> Sums {
     var total = Sums();
     for (var result = 0u; result < TILE_M; result++) {
         let sum = team_sum(all_sums[result]);
-        if thread == result {
+        if lane() == result {
             total = sum;
         }
     }
@@ -121,14 +132,15 @@ fn gather() -> Sums {
 #end
 
 fn run(group: u32) {
-    let job = job_of(group);
-    for (var chunk = job.start + thread * UNIT_CHUNKS; chunk < job.end; chunk += STRIDE) {
-        accumulate(job, chunk, fetch(job, chunk));
+    let id = group * TEAMS + team();
+    let job = job_of(min(id, jobs() - 1u));
+    let own = lane() * UNIT_CHUNKS;
+    for (var step = job.start; step + own < job.end; step += LANES * UNIT_CHUNKS) {
+        accumulate(job, step + own, fetch(job, vec2(step, own)));
     }
     let total = gather();
-    if thread < TILE_M {
-        let row = job.row + thread;
-        let column = job.column;
-        finish(job.part, job.batch, row, column, total, read_terms(job.batch, row, column));
+    if lane() < TILE_M && id < jobs() {
+        let row = job.row + lane();
+        finish(job.part, job.batch, row, job.column, total, read_terms(job.batch, row, job.column));
     }
 }

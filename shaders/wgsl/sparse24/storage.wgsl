@@ -28,9 +28,9 @@ fn spread(first: u32, second: u32, mask: u32) -> vec4<u32> {
 #if HALF
 fn spread_pair(pair: u32, mask: u32) -> vec2<u32> {
     let kept = (vec4(mask) & vec4(1u, 2u, 4u, 8u)) != vec4(0u);
-    let low = select(select(0u, pair & 0xffffu, kept.x), select(pair << 16u, pair, kept.x), kept.y);
-    let high = select(select(0u, pair & 0xffff0000u, kept.w), select(pair >> 16u, pair, kept.w), kept.z);
-    return vec2(low, high);
+    let low = select(pair << 16u, pair, kept.x);
+    let high = select(pair >> 16u, pair, kept.w);
+    return vec2(select(low & 0xffffu, low, kept.y), select(high & 0xffff0000u, high, kept.z));
 }
 #end
 

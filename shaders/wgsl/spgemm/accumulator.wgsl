@@ -35,6 +35,13 @@ fn $m_value(index: u32) -> Real {
 #end
 
 fn is_skipped(task: Task) -> bool {
+#if WRITES
+    // A task has no more entries than columns, so most of those for other windows need not run.
+    let early = task.place < p.sink.window_start && p.sink.window_start - task.place > task.high - task.low;
+    if early || task.place >= p.sink.window_start + p.sink.window_len {
+        return true;
+    }
+#end
     return task.a_start == task.a_end || task.row - p.first_row >= p.rows;
 }
 

@@ -15,7 +15,8 @@ const OVERFLOWED = 0xffffffffu;
 struct Row {
     a_start: u32,
     a_end: u32,
-    // The least and greatest column of the product.
+    // The least and greatest column of the product. With a mask, the narrow and the wide bin have the
+    // first and last of its entries instead.
     low: u32,
     high: u32,
     // An estimate of the work in each of its tasks.
@@ -34,6 +35,8 @@ struct Summary {
     windows: atomic<u32>,
     // The low and the high word of the number of entries.
     entries: array<atomic<u32>, 2>,
+    // The same of all the costs, in units of COST_UNIT and rounded down for each row.
+    cost: array<atomic<u32>, 2>,
 }
 
 fn task_count(row: Row) -> u32 {
@@ -50,6 +53,7 @@ fn hash_bin(entries: u32) -> u32 {
 
 var<workgroup> bin_tasks: array<atomic<u32>, BINS>;
 var<workgroup> bin_cost: array<atomic<u32>, BINS>;
+var<workgroup> group_cost: atomic<u32>;
 var<workgroup> bin_starts: array<u32, BINS>;
 
 // Adds each thread's row to the summary's `tasks`, or with LISTING to its `listed`, and returns the
@@ -58,11 +62,15 @@ fn enrol(row: Row) -> u32 {
     if thread < BINS {
         atomicStore(&bin_tasks[thread], 0u);
         atomicStore(&bin_cost[thread], 0u);
+        atomicStore(&group_cost, 0u);
     }
     workgroupBarrier();
     var before = 0u;
     if row.bin != NO_BIN {
         before = atomicAdd(&bin_tasks[row.bin], task_count(row));
+        if row.cost * task_count(row) >= COST_UNIT {
+            atomicAdd(&group_cost, row.cost * task_count(row) / COST_UNIT);
+        }
         if row.cost > atomicLoad(&bin_cost[row.bin]) {
             atomicMax(&bin_cost[row.bin], row.cost);
         }
@@ -80,6 +88,13 @@ fn enrol(row: Row) -> u32 {
         }
 #end
     }
+#if LISTING
+#else
+    let cost = atomicLoad(&group_cost);
+    if thread == 0u && cost != 0u && atomicAdd(&summary.cost[0], cost) > ~cost {
+        atomicAdd(&summary.cost[1], 1u);
+    }
+#end
     workgroupBarrier();
     return bin_starts[row.bin] + before;
 }

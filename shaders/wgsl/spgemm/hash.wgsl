@@ -15,7 +15,7 @@ fn home(column: u32) -> u32 {
     return (column * 0x9e3779b1u) >> (32u - countTrailingZeros(SLOTS));
 }
 
-fn claim(task: Task, column: u32) -> u32 {
+fn claim(task: Task, column: u32, adds: bool) -> u32 {
     var slot = home(column);
 #if MAY_OVERFLOW
     // Threads that pass this test together fit in the last quarter of the table.
@@ -105,10 +105,10 @@ fn run(group: u32) {
     }
 #if WRITES
     atomicStore(&bucket_ends[thread], 0u);
-    walk(task);
+    walk(task, true, false);
     write_in_order(task);
 #else
-    walk(task);
+    walk(task, true, false);
 #if FILTERS
     claimed = 0u;
     for (var slot = thread; slot < SLOTS; slot += THREADS) {

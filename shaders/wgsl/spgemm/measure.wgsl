@@ -16,12 +16,16 @@ struct Params {
     most_products: u32,
     // The windows of one row, which a single thread lists.
     most_windows: u32,
+    first_mask_row: u32,
 }
 
 @group(0) @binding(3) var<storage, read> a_offsets: array<vec2<u32>>;
 @group(0) @binding(4) var<storage, read> a_columns: array<u32>;
 @group(0) @binding(5) var<storage, read> b_offsets: array<vec2<u32>>;
 @group(0) @binding(6) var<storage, read> b_columns: array<u32>;
+#if MASKED
+@group(0) @binding(9) var<storage, read> mask_offsets: array<vec2<u32>>;
+#end
 
 // Longer rows of B count as this long, so that no sum wraps.
 const LONGEST = 1u << 16u;
@@ -49,7 +53,8 @@ fn visit(entry: u32) {
     atomicMax(&highs[row], high);
 }
 
-fn choose_bin(entries: u32, work: u32, span: u32) -> u32 {
+// The narrow and the wide bin would have `slots`: one for each column, or for each entry of a mask.
+fn choose_bin(entries: u32, work: u32, span: u32, slots: u32) -> u32 {
     let open = p.algorithm == 0u;
     if work == 0u {
         return NO_BIN;
@@ -59,16 +64,17 @@ fn choose_bin(entries: u32, work: u32, span: u32) -> u32 {
         return MERGE_BIN;
     }
     let bound = min(work, span);
-    if min(work, entries * WIDE_WINDOW) > p.most_products {
+    if min(work, entries * min(slots, WIDE_WINDOW)) > p.most_products {
         return ESC_BIN;
     }
-    if open && span <= NARROW_WINDOW && work * 4u >= span && work <= 16u * NARROW_WINDOW {
+    let dense = open && work * 4u >= slots;
+    if slots <= NARROW_WINDOW && (dense || bound > LARGEST_LOAD) {
         return NARROW_BIN;
     }
     // Each window searches every entry's row of B, and has a fixed cost besides.
-    let windows = (span - 1u) / WIDE_WINDOW + 1u;
+    let windows = (slots - 1u) / WIDE_WINDOW + 1u;
     let affordable = windows <= 16u || (windows <= p.most_windows && windows * (64u + entries) / 2u <= work);
-    if affordable && (bound > LARGEST_LOAD || (open && work > 16u * NARROW_WINDOW)) {
+    if affordable && (bound > LARGEST_LOAD || (dense && (MASKED == 1u || work > 16u * NARROW_WINDOW))) {
         return WIDE_BIN;
     }
     return select(hash_bin(bound), ESC_BIN, work > p.most_products);
@@ -99,11 +105,23 @@ fn run(group: u32) {
     row.low = atomicLoad(&lows[thread]);
     row.high = atomicLoad(&highs[thread]);
     let entries = row.a_end - row.a_start;
-    if entries > select(0u, p.most_entries, measured) {
+    let span = row.high - row.low + 1u;
+    var slots = vec2(row.low, row.high + 1u);
+#if MASKED
+    let mask_row = p.first_mask_row + first + min(thread, count - 1u);
+    slots = vec2(mask_offsets[mask_row].x, mask_offsets[mask_row + 1u].x);
+#end
+    if slots.x == slots.y {
+        row.bin = NO_BIN;
+    } else if entries > select(0u, p.most_entries, measured) {
         row.bin = ESC_BIN;
     } else {
         let work = atomicLoad(&products[thread]);
-        row.bin = choose_bin(entries, work, row.high - row.low + 1u);
+        row.bin = choose_bin(entries, work, span, slots.y - slots.x);
+        if row.bin == NARROW_BIN || row.bin == WIDE_BIN {
+            row.low = slots.x;
+            row.high = slots.y - 1u;
+        }
         row.cost = work / task_count(row) + entries;
     }
     row.first_window = enrol(row);

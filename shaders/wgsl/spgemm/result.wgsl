@@ -74,7 +74,9 @@ fn place_is_kept(row: u32, column: u32) -> bool {
         return false;
     }
 #end
-#if MASKED
+#if PROBES
+    return true;
+#elif MASKED
     return in_mask(row, column);
 #else
     return true;

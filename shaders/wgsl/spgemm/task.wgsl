@@ -1,4 +1,5 @@
-// The part of one row's product that lies in columns `low` to `high`.
+// The part of one row's product that lies in columns `low` to `high`, or for
+// spgemm/masked, in those entries of the mask.
 struct Task {
     a_start: u32,
     a_end: u32,

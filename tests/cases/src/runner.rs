@@ -14,7 +14,8 @@ use crate::report::Report;
 use crate::{backward, csr, limits, matmul, memory, prune, spgemm};
 
 const REQUIRE: &str = "SPARSEFUSE_REQUIRE";
-const BACKENDS: [&str; 6] = ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "any"];
+const BACKENDS: [&str; 7] =
+    ["cpu", "cuda", "wgpu", "wgpu-plain", "wgpu-cramped", "wgpu-specialised", "any"];
 const SLOW: Duration = Duration::from_secs(20);
 
 /// When a test runs.

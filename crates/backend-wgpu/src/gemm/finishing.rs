@@ -63,7 +63,7 @@ pub(crate) struct Params {
     pub(crate) m: u32,
     pub(crate) n: u32,
     pub(crate) batches: u32,
-    pub(crate) chunks: u32,
+    pub(crate) k: u32,
     pub(crate) split_chunks: u32,
     pub(crate) splits: u32,
     pub(crate) parts: u32,
@@ -110,6 +110,15 @@ impl<'a> Finishing<'a> {
         let ops::Epilogue { alpha, beta, c, bias, activation, residual } = epilogue;
         let terms = [Term::addend("c", c)?, Term::bias(bias)?, Term::addend("residual", residual)?];
         Ok(Self { dtype: T::DTYPE, terms, out, scales: [*alpha, *beta], activation: *activation })
+    }
+
+    pub(super) fn transpose(&mut self) {
+        self.out = self.out.transposed();
+        for term in &mut self.terms {
+            if let Term::Operand(operand) = term {
+                *operand = operand.transposed();
+            }
+        }
     }
 
     /// The axis of the output to shorten, if a block of this extent spans over `limit` bytes. Terms

@@ -3,12 +3,13 @@
 
 use std::ops::Range;
 
-use sparsefuse_core::{Error, Result};
+use sparsefuse_core::{DType, Error, Result};
 use sparsefuse_shaders::Shader;
 
 use super::finishing::{Finishing, Params, Readable};
-use super::kernel::{K_GRANULE, Plan};
-use crate::capabilities::sum_size;
+use super::plan::Plan;
+use super::problem::{Access, K_GRANULE};
+use crate::capabilities::{Capabilities, sum_size};
 use crate::commands::{Dispatch, Window};
 use crate::device::Gpu;
 use crate::sparse24::packed_chunks;
@@ -22,11 +23,48 @@ const LONGEST_K: u64 = 1 << 36;
 
 /// A call without its types. Weights whose items are chunks are packed.
 pub(super) struct Product<'a> {
-    pub(super) plan: Plan,
+    pub(super) plan: &'a Plan,
     pub(super) a: Strided<'a>,
     pub(super) weights: Strided<'a>,
     pub(super) gating: Option<Strided<'a>>,
     pub(super) finishing: Finishing<'a>,
+}
+
+fn longest_window(can: &Capabilities, dtype: DType) -> usize {
+    (can.binding_bytes / 2 / dtype.size()).min(LONGEST_WINDOW) / K_GRANULE * K_GRANULE
+}
+
+/// Whether a kernel applies the epilogue itself, where K is in so many `parts`.
+fn fuses(gpu: &Gpu, parts: usize) -> bool {
+    parts == 1 && gpu.can.specialises
+}
+
+/// A factor in chunks, if it is aligned and apart from the output.
+fn in_chunks<'a>(factor: Strided<'a>, k: usize, out: &wgpu::Buffer) -> Option<Strided<'a>> {
+    factor.widened(CHUNK_BYTES, k).filter(|_| factor.buffer != out)
+}
+
+/// The cheapest access that serves all of `factors`, each of `rows` by `k` elements.
+pub(super) fn access<'a>(
+    can: &Capabilities,
+    dtype: DType,
+    mut factors: impl Iterator<Item = Strided<'a>> + Clone,
+    [rows, k]: [usize; 2],
+    out: &wgpu::Buffer,
+) -> Access {
+    if k == 0 || factors.clone().all(|factor| in_chunks(factor, k, out).is_some()) {
+        return Access::Chunks;
+    }
+    let row = [1, 1, k.min(longest_window(can, dtype))];
+    let bindable = |it: Strided<'_>| it.overflow(row, can.binding_bytes).is_none();
+    let gathers = |it: Strided<'_>| it.size != CHUNK_BYTES && it.buffer != out && bindable(it);
+    if !can.specialises || !factors.clone().all(gathers) {
+        return Access::Copied;
+    }
+    match rows > 1 && factors.any(|factor| factor.strides[1] < factor.strides[2]) {
+        true => Access::Transposed,
+        false => Access::Unaligned,
+    }
 }
 
 impl Product<'_> {
@@ -38,9 +76,7 @@ impl Product<'_> {
                 problem.k
             )));
         }
-        let limit = gpu.can.binding_bytes;
-        let longest =
-            (limit / 2 / problem.dtype.size()).min(LONGEST_WINDOW) / K_GRANULE * K_GRANULE;
+        let longest = longest_window(&gpu.can, problem.dtype);
         // A product with no K still runs its epilogue.
         let windows: Vec<_> = pieces(0..problem.k.max(1), longest)
             .map(|window| window.start..window.end.min(problem.k))
@@ -63,10 +99,15 @@ impl Product<'_> {
         [(self.a, 1), (self.weights, 2)].into_iter().chain(self.gating.map(|gating| (gating, 2)))
     }
 
-    /// The chunks that hold `k` columns of a factor.
-    fn chunks(&self, axis: usize, k: usize) -> usize {
+    fn is_loose(&self, axis: usize) -> bool {
+        self.plan.problem.access[axis - 1].is_loose()
+    }
+
+    /// The items that hold `k` columns of a factor: chunks, or if it is loose, elements.
+    fn items(&self, axis: usize, k: usize) -> usize {
         let problem = &self.plan.problem;
         match problem.sparse && axis == 2 {
+            _ if self.is_loose(axis) => k,
             true => packed_chunks(problem.dtype, k),
             false => k.div_ceil(problem.chunk()),
         }
@@ -86,8 +127,8 @@ impl Product<'_> {
     ) -> Option<usize> {
         let ([batches, m, n], k, limit) = (step, window.len(), gpu.can.binding_bytes);
         let factor = |(factor, axis): (Strided<'_>, usize)| {
-            let chunks = self.chunks(axis, k);
-            let found = match self.in_place(factor) {
+            let chunks = self.items(axis, k);
+            let found = match self.in_place(factor, axis) {
                 Some(factor) => factor.overflow([batches, step[axis], chunks], limit),
                 None => {
                     excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks)
@@ -95,7 +136,8 @@ impl Product<'_> {
             };
             found.map(|found| if found == 0 { 0 } else { axis })
         };
-        let partial_quads = if parts > 1 { limit / self.quad_bytes() / parts } else { usize::MAX };
+        let partial_quads =
+            if fuses(gpu, parts) { usize::MAX } else { limit / self.quad_bytes() / parts };
         let work = k.max(1) * self.plan.problem.sides();
         (self.factors().filter(|_| k > 0).find_map(factor))
             .or_else(|| self.finishing.overflow(step, limit, |buffer| self.is_written(buffer)))
@@ -115,11 +157,12 @@ impl Product<'_> {
         buffer == self.finishing.out.buffer || (self.plan.tiling.pinned && is_factor())
     }
 
-    /// A factor in chunks, if it is aligned and apart from the output.
-    fn in_place<'a>(&self, factor: Strided<'a>) -> Option<Strided<'a>> {
-        factor
-            .widened(CHUNK_BYTES, self.plan.problem.k)
-            .filter(|_| factor.buffer != self.finishing.out.buffer)
+    /// A factor in its items, unless it must be copied.
+    fn in_place<'a>(&self, factor: Strided<'a>, axis: usize) -> Option<Strided<'a>> {
+        match self.is_loose(axis) {
+            true => Some(factor),
+            false => in_chunks(factor, self.plan.problem.k, self.finishing.out.buffer),
+        }
     }
 
     fn launch_block(
@@ -143,7 +186,7 @@ impl Product<'_> {
         let terms =
             self.finishing.readable(gpu, start, extent, |buffer| self.is_written(buffer))?;
         let epilogue = self.finishing.epilogue(&terms, start, extent, &mut params);
-        if parts == 1 {
+        if fuses(gpu, parts) {
             let kernel = epilogue.bind(gpu.dispatch(self.plan.tiling.shader, &constants));
             return self.multiply(gpu, kernel, start, extent, &windows[0], params);
         }
@@ -181,13 +224,13 @@ impl Product<'_> {
         for (factor, axis) in self.factors().filter(|_| !window.is_empty()) {
             let rows = [extent[0], extent[axis], window.len()];
             let from = |column| [start[0], start[axis], column];
-            let factor = match self.in_place(factor) {
+            let factor = match self.in_place(factor, axis) {
                 Some(factor) => {
-                    Readable::InPlace(factor.from(from(self.chunks(axis, window.start))))
+                    Readable::InPlace(factor.from(from(self.items(axis, window.start))))
                 }
                 None => Readable::Copied(gpu.repack(factor.from(from(window.start)), rows)?),
             };
-            readable.push((factor, [rows[0], rows[1], self.chunks(axis, window.len())]));
+            readable.push((factor, [rows[0], rows[1], self.items(axis, window.len())]));
         }
         let pinned = self.plan.tiling.pinned && !window.is_empty();
         let mut kernel: Dispatch<'_> = kernel.with("PINNED", pinned);
@@ -200,10 +243,10 @@ impl Product<'_> {
             };
         }
         kernel.constants.extend(self.plan.constants());
-        params.chunks = self.chunks(1, window.len()) as u32;
+        params.k = window.len() as u32;
         params.splits = self.splits(window) as u32;
-        let groups = self.tiles(extent).iter().product::<usize>() * self.splits(window);
+        let jobs = self.tiles(extent).iter().product::<usize>() * self.splits(window);
         let work = extent.iter().product::<usize>() * window.len() * self.plan.problem.sides();
-        kernel.costing(work).run(groups, params.words())
+        kernel.costing(work).run(jobs.div_ceil(self.plan.tiling.teams), params.words())
     }
 }

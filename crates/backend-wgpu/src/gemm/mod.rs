@@ -1,17 +1,23 @@
-//! The fused product. This file strips a call of its types, `kernel` picks how to run it, and
-//! `launch` cuts it to the device's limits and queues it.
+//! The fused product. This file strips a call of its types, `plan` picks one of the kernels
+//! in `kernel`, and `launch` cuts it to the device's limits and queues it.
 
 mod finishing;
 mod kernel;
 mod launch;
+mod plan;
+mod problem;
+
+use std::sync::Arc;
 
 use sparsefuse_core::ops::{Gemm, GemmOps, GemmOutput, GemmWeights, Matrix, Packed};
 use sparsefuse_core::{Element, Result};
 
 use self::finishing::Term;
 pub(crate) use self::finishing::{Finishing, Params, scalar_words};
-use self::kernel::{Plan, Problem};
-use self::launch::Product;
+use self::launch::{Product, access};
+use self::plan::Plan;
+pub(crate) use self::plan::Plans;
+use self::problem::Problem;
 use crate::Wgpu;
 use crate::buffer::WgpuBuffer;
 use crate::device::Gpu;
@@ -48,14 +54,37 @@ impl Packed for PackedRows {
     }
 }
 
-fn problem<T: Element>(call: &Gemm<'_, T, Wgpu>) -> Problem {
-    Problem {
+/// A call's factors and output without their types.
+struct Operands<'a> {
+    a: Strided<'a>,
+    weights: Strided<'a>,
+    gating: Option<Strided<'a>>,
+    out: Strided<'a>,
+}
+
+fn plan<'a, T: Element>(
+    gpu: &Gpu,
+    call: &'a Gemm<'_, T, Wgpu>,
+) -> Result<(Arc<Plan>, Operands<'a>)> {
+    let (a, weights) = (Strided::of("a", &call.a)?, weights(&call.weights)?);
+    let gating = call.gating.as_ref().map(|it| self::weights(&it.weights)).transpose()?;
+    let out = match &call.out {
+        GemmOutput::Same(out) => Strided::new::<T>("out", out.memory, out.at)?,
+        GemmOutput::F32(out) => Strided::new::<f32>("out", out.memory, out.at)?,
+    };
+    let access = [(a, None, call.m), (weights, gating, call.n)].map(|(first, second, rows)| {
+        access(&gpu.can, T::DTYPE, [first].into_iter().chain(second), [rows, call.k], out.buffer)
+    });
+    let problem = Problem {
         dtype: T::DTYPE,
         extent: [call.batches, call.m, call.n],
         k: call.k,
         sparse: matches!(call.weights, GemmWeights::Sparse24(_)),
-        gated: call.gating.is_some(),
-    }
+        gated: gating.is_some(),
+        access,
+        out_runs: [1, 2].map(|axis| out.strides[axis] == 1),
+    };
+    Ok((gpu.plans.get(&gpu.can, problem, call.kernel)?, Operands { a, weights, gating, out }))
 }
 
 fn weights<'a, T: Element>(weights: &GemmWeights<'a, T, Wgpu>) -> Result<Strided<'a>> {
@@ -74,26 +103,20 @@ impl GemmOps for Wgpu {
     }
 
     fn choose_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<String> {
-        Plan::choose(&self.0.can, problem(&call), call.kernel).map(|plan| plan.to_string())
+        plan(&self.0, &call).map(|(plan, _)| plan.to_string())
     }
 
     fn launch_gemm<T: Element>(&self, call: Gemm<'_, T, Self>) -> Result<()> {
-        let plan = Plan::choose(&self.0.can, problem(&call), call.kernel)?;
-        let out = match &call.out {
-            GemmOutput::Same(out) => Strided::new::<T>("out", out.memory, out.at)?,
-            GemmOutput::F32(out) => Strided::new::<f32>("out", out.memory, out.at)?,
-        };
+        let (plan, Operands { mut a, mut weights, gating, out }) = plan(&self.0, &call)?;
         let mut finishing = Finishing::new(&call.epilogue, out)?;
         if let Some(gating) = &call.gating {
             finishing.terms[0] = Term::bias(&gating.bias)?;
         }
-        let product = Product {
-            plan,
-            a: Strided::of("a", &call.a)?,
-            weights: weights(&call.weights)?,
-            gating: call.gating.as_ref().map(|gating| weights(&gating.weights)).transpose()?,
-            finishing,
-        };
+        if plan.flipped {
+            (a, weights) = (weights, a);
+            finishing.transpose();
+        }
+        let product = Product { plan: &plan, a, weights, gating, finishing };
         self.0.call(|gpu| product.launch(gpu))
     }
 

@@ -135,7 +135,7 @@ impl<'a> Product<'a> {
             algorithm: call.algorithm,
             filters: Filters::new::<T>(call.filter)?,
             budget: call.scratch_budget,
-            bins: Bins::new(&gpu.can, T::DTYPE),
+            bins: Bins::new(&gpu.can, T::DTYPE, call.b.shape[1], call.filter.mask.is_some()),
         };
         // Only ESC reads its operands a window at a time, and it binds fewer of them at once.
         let mask = call.filter.mask;

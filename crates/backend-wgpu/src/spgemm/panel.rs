@@ -116,6 +116,7 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
     let block = (2 * ITEM_THREADS * a.rows).div_ceil(a.nnz).min(ITEM_THREADS);
     let [most_entries, most_products] = product.bins.task_limits();
     let most_windows = (product.gpu.can.window_len(TASK_BYTES) as u32).min(1 << 15);
+    let mask = product.filters.mask_offsets(rows);
     let params = [
         rows.len() as u32,
         block as u32,
@@ -124,10 +125,13 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
         most_entries,
         most_products,
         most_windows,
+        mask.map_or(0, |(_, first_row)| first_row),
     ];
     Binning::new(product, Shader::Measure, records, |dispatch| {
         dispatch
             .with("THREADS", ITEM_THREADS)
+            .with("MASKED", mask.is_some())
+            .read(9, mask.map(|(offsets, _)| offsets))
             .read(3, a_offsets)
             .read(4, unless_esc(a.columns, 4, a.nnz))
             .read(5, unless_esc(b.offsets, 8, b.rows + 1))
@@ -270,11 +274,13 @@ impl Panel {
         let element = if sums { product.element.clone() } else { gpu.can.element(DType::F32)? };
         let [a_columns, a_values] = product.entries(a, &(0..a.nnz));
         let [b_columns, b_values] = product.entries(b, &(0..b.nnz));
+        // Each dispatch ends with its longest task alone, so a bin is cut only if it must be.
+        let is_short = summary.total_cost() <= (gpu.can.dispatch_work / PRODUCT_WORK) as u64;
         for bin in (MERGE_BIN..BINS).filter(|&bin| summary.tasks[bin] > 0) {
-            let accumulator = product.bins.accumulator(bin, target.is_none());
+            let accumulator = product.bins.accumulator(bin, target.is_none(), sums);
             let work = (summary.most_cost[bin] as usize).max(16) * PRODUCT_WORK;
-            let per_dispatch =
-                (gpu.can.dispatch_work / work).clamp(gpu.can.cores, gpu.can.most_groups());
+            let fitting = if is_short { usize::MAX } else { gpu.can.dispatch_work / work };
+            let per_dispatch = fitting.clamp(gpu.can.cores, gpu.can.most_groups());
             for slice in pieces(summary.start(bin)..summary.start(bin + 1), per_dispatch) {
                 let constants =
                     [&element[..], &accumulator.constants, &[gpu.can.subgroups_constant()]];

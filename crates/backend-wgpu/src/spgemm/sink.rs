@@ -67,6 +67,11 @@ impl<'a> Filters<'a> {
         self.filter.mask.map_or(1, |mask| mask.nnz)
     }
 
+    /// The mask's offsets for `rows`, and the index of the first within their window.
+    pub(super) fn mask_offsets(&self, rows: &Range<usize>) -> Option<(Window<'a>, u32)> {
+        self.filter.mask.map(|mask| offsets_window(mask.offsets, rows))
+    }
+
     /// Turns the filters on for the panel of `rows`, with one window of the mask's entries.
     pub(super) fn bind<'b>(
         &self,
