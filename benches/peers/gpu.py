@@ -39,7 +39,7 @@ TOKEN_SWEEP = [(m, 14336, 4096) for m in (2, 24, 65, 96, 129, 192, 320, 384, 512
 UNTUNED_SPARSE24 = [(m, 18944, 3584) for m in (3, 48, 720)] + [(m, 3072, 8192) for m in (12, 2500)]
 
 WGPU_LARGE, UNTUNED_WGPU_LARGE = [(4096, 4096, 4096)], [(3000, 5120, 2048)]
-WGPU_FEW_TOKENS = [(m, n, k) for n, k in WEIGHTS[:2] for m in (1, 16)]
+WGPU_FEW_TOKENS = [(m, n, k) for n, k in WEIGHTS[:2] for m in (1, 4, 8, 16)]
 UNTUNED_WGPU_FEW_TOKENS = [(4, 11008, 4096)]
 
 
@@ -192,31 +192,30 @@ def latency(run: Run) -> None:
 def wgpu(run: Run) -> None:
     if not (device := run.ours.get("wgpu")):
         return
-    for name, shape, untuned in run.products("wgpu dense", "f32", WGPU_LARGE, UNTUNED_WGPU_LARGE):
-        target, ours = (
-            Target("wgpu f32 / cuBLAS", each=0.7),
-            device.matmul("f32", shape, "dense", False),
-        )
-        run.report.compare([target], name, ours, cublas(run, "f32", shape), untuned)
-    for name, shape, untuned in run.products("wgpu dense", "f16", WGPU_LARGE, UNTUNED_WGPU_LARGE):
-        target, ours = (
-            Target("wgpu f16 / 200 TFLOP/s", each=1.0),
-            device.matmul("f16", shape, "dense", False),
-        )
-        run.report.compare(
-            [target], name, ours, {"200 TFLOP/s": Timing(2 * math.prod(shape) / 200e6)}, untuned
-        )
-    for form in ("dense", "sparse24"):
-        target = Target(f"wgpu f16 {form}, 1-16 tokens / bandwidth", each=0.7)
-        for name, shape, untuned in run.products(
-            f"wgpu {form}", "f16", WGPU_FEW_TOKENS, UNTUNED_WGPU_FEW_TOKENS
-        ):
-            m, n, k = shape
-            moved = 2 * m * (n + k) + (2 * n * k if form == "dense" else sparse24_bytes(n, k))
-            bandwidth = {"bandwidth": attempt(libraries.at_bandwidth, moved)}
-            run.report.compare(
-                [target], name, device.matmul("f16", shape, form, False), bandwidth, untuned
-            )
+    for dtype in ("f32", "f16"):
+        large = run.products("wgpu dense", dtype, WGPU_LARGE, UNTUNED_WGPU_LARGE)
+        for name, shape, untuned in large:
+            bare, fused = (device.matmul(dtype, shape, "dense", fused) for fused in (False, True))
+            if dtype == "f32":
+                target, peer = Target("wgpu f32 / cuBLAS", each=0.7), cublas(run, dtype, shape)
+            else:
+                target = Target("wgpu f16 / 200 TFLOP/s", each=1.0)
+                peer = {"200 TFLOP/s": Timing(2 * math.prod(shape) / 200e6)}
+            run.report.compare([target], name, bare, peer, untuned)
+            target = Target(f"wgpu {dtype}, full epilogue / our bare product", each=1 / 1.05)
+            run.report.compare([target], f"{name} fused", fused, {"bare": Timing(bare.us)}, untuned)
+
+    few = run.products("wgpu few tokens", "f16", WGPU_FEW_TOKENS, UNTUNED_WGPU_FEW_TOKENS)
+    for name, (m, n, k), untuned in few:
+        weight_bytes = {"dense": 2 * n * k, "sparse24": sparse24_bytes(n, k)}
+        ours = {form: device.matmul("f16", (m, n, k), form, False) for form in weight_bytes}
+        for form, stored in weight_bytes.items():
+            target = Target(f"wgpu f16 {form}, 1-16 tokens / bandwidth", each=0.7)
+            bandwidth = {"bandwidth": attempt(libraries.at_bandwidth, 2 * m * (n + k) + stored)}
+            run.report.compare([target], f"{name} {form}", ours[form], bandwidth, untuned)
+        target = Target("wgpu f16 2:4, 1-16 tokens / our dense", each=1.5)
+        own = {"dense": Timing(ours["dense"].us)}
+        run.report.compare([target], f"{name} sparse24", ours["sparse24"], own, untuned)
 
 
 def spgemm(run: Run) -> None:
@@ -236,13 +235,13 @@ def planned(run: Run) -> None:
 
 
 def scratch(run: Run) -> None:
-    if "cuda" in run.ours:
-        peak_scratch(run, "cuda")
+    for device in run.options.devices:
+        peak_scratch(run, device)
 
 
 def growth(run: Run) -> None:
-    if "cuda" in run.ours:
-        tenfold_growth(run, "cuda")
+    for device in run.options.devices:
+        tenfold_growth(run, device)
 
 
 def top_k(run: Run) -> None:

@@ -119,7 +119,7 @@ fn peak_bytes(device: &AnyDevice, reset: bool) -> Result<usize> {
             let peak = status.split_whitespace().skip_while(|&word| word != "VmHWM:").nth(1);
             Ok(peak.ok_or("the system reports no peak memory")?.parse::<usize>()? << 10)
         }
-        // The pool keeps all that it has ever lent, until it is trimmed.
+        // A GPU's pool keeps what it has lent, until it is trimmed.
         #[cfg(feature = "cuda")]
         AnyDevice::Cuda(cuda) => {
             if reset {
@@ -127,6 +127,15 @@ fn peak_bytes(device: &AnyDevice, reset: bool) -> Result<usize> {
             }
             Ok(cuda.memory_held()?)
         }
-        _ => Err("peak memory is measured on the CPU and on CUDA only".into()),
+        #[cfg(feature = "wgpu")]
+        AnyDevice::Wgpu(wgpu) => {
+            if reset {
+                wgpu.trim_memory();
+                wgpu.synchronize()?;
+            }
+            let report = wgpu.device().generate_allocator_report();
+            Ok(report.ok_or("the adapter reports no memory")?.total_allocated_bytes as usize)
+        }
+        _ => Err("this device's peak memory cannot be measured".into()),
     }
 }
