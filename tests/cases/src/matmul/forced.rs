@@ -38,12 +38,9 @@ impl Sequence {
         Self { tests, includes: |_, _| true, prepared: Mutex::default() }
     }
 
-    /// Prepacked weights run the dense kernels, and f16 and bf16 share their source.
+    /// Prepacked weights run the dense kernels, and those of f16 have the source of bf16's.
     pub fn brief() -> Self {
-        let includes = |dtype, form| match form {
-            Form::Dense => dtype != DType::F16,
-            _ => form.is_sparse() && dtype != DType::BF16,
-        };
+        let includes = |dtype, form| dtype != DType::F16 && form != Form::Prepacked;
         Self { tests: vec![shapes::brief], includes, prepared: Mutex::default() }
     }
 
