@@ -121,6 +121,11 @@ fn time(block: &Block, x: &Tensor, budget: Duration) -> Result<f64> {
 fn main() -> Result<()> {
     let args = Args::parse();
     let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
+    // From outside a thread pool, each small operation on the CPU would wait for a thread to wake.
+    device.with_context(|| run(&args, device.clone()))
+}
+
+fn run(args: &Args, device: Device) -> Result<()> {
     let normal = |rows, k, deviation: f32| Tensor::randn(0.0, deviation, (rows, k), &Device::Cpu);
     let rows = SHAPES.iter().map(|&[_, k]| normal(DISTINCT_ROWS, k, (k as f32).powf(-0.5)));
     let rows = rows.collect::<Result<Vec<_>>>()?;

@@ -133,6 +133,11 @@ fn read_config(folder: &Path, checkpoint: &Checkpoint) -> Result<Config> {
 fn main() -> Result<()> {
     let args = Args::parse();
     let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
+    // From outside a thread pool, each small operation on the CPU would wait for a thread to wake.
+    device.with_context(|| run(&args, device.clone()))
+}
+
+fn run(args: &Args, device: Device) -> Result<()> {
     let dtype = args.dtype.unwrap_or(device.bf16_default_to_f32());
     let folder = hub::folder(&args.model)?;
     let checkpoint = Checkpoint::open(&folder)?;
