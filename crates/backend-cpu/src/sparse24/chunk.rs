@@ -66,7 +66,7 @@ impl Chunk {
 
     /// The byte of a panel, and the shift within it, of a row's two positions in a group.
     #[inline]
-    fn nibble_of(self, row: usize, group: usize) -> (usize, usize) {
+    pub fn nibble_of(self, row: usize, group: usize) -> (usize, usize) {
         let word = group / self.groups() * self.bytes() + row * self.word_bytes();
         (word + group % self.groups() / 2, group % 2 * 4)
     }

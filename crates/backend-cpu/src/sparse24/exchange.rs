@@ -5,6 +5,23 @@ use crate::simd::LINE;
 
 const GROUPS_PER_WORD: usize = 8;
 
+/// The lowest bit of each nibble.
+const ONES: u32 = 0x1111_1111;
+
+/// Eight masks as pairs of positions, the first lowest. An unused nibble stays 0.
+fn to_positions(masks: u32) -> u32 {
+    let [b0, b1, b2, b3] = [0, 1, 2, 3].map(|bit| masks >> bit & ONES);
+    let first = (b1 & !b0) | (b2 & b3) << 1;
+    let second = (b3 | b0 & b1) | (b2 | b3) << 1;
+    first | second << 2
+}
+
+/// The inverse of [`to_positions`], for nibbles that are used.
+fn to_masks(positions: u32) -> u32 {
+    let [f0, f1, s0, s1] = [0, 1, 2, 3].map(|bit| positions >> bit & ONES);
+    (ONES ^ (f0 | f1)) | (f0 | s0 & !s1) << 1 | (f1 | s1 & !s0) << 2 | (s0 & s1) << 3
+}
+
 /// Fills `panel` from rows of `groups` groups, whose values have `SIZE` bytes.
 pub fn import<const SIZE: usize>(
     paired: bool,
@@ -17,19 +34,23 @@ pub fn import<const SIZE: usize>(
     panel.fill(0);
     let rows =
         values.chunks(2 * groups * SIZE).zip(metadata.chunks(groups.div_ceil(GROUPS_PER_WORD)));
-    for (row, (values, metadata)) in rows.enumerate() {
-        for (group, pair) in values.chunks_exact(2 * SIZE).enumerate() {
-            let mask = metadata[group / GROUPS_PER_WORD] >> (group % GROUPS_PER_WORD * 4) & 0xF;
-            layout.set_mask(panel, row, group, mask);
-            for (kept, value) in pair.chunks_exact(SIZE).enumerate() {
-                panel[layout.values_of(group) + layout.value_of(row, kept)..][..SIZE]
-                    .copy_from_slice(value);
+    for (row, (values, metadata)) in rows.take(layout.rows()).enumerate() {
+        let places = [0, 1].map(|kept| layout.value_of(row, kept));
+        let words = values.chunks(GROUPS_PER_WORD * 2 * SIZE).zip(metadata);
+        for (group, (values, &masks)) in (0..).step_by(GROUPS_PER_WORD).zip(words) {
+            let (byte, _) = layout.nibble_of(row, group);
+            panel[byte..][..4].copy_from_slice(&to_positions(masks).to_le_bytes());
+            let targets = panel[layout.values_of(group)..].chunks_exact_mut(layout.group_bytes());
+            for (pair, target) in values.chunks_exact(2 * SIZE).zip(targets) {
+                for (value, place) in pair.chunks_exact(SIZE).zip(places) {
+                    target[place..][..SIZE].copy_from_slice(value);
+                }
             }
         }
     }
 }
 
-/// The inverse of [`import`], into metadata that starts as zeros.
+/// The inverse of [`import`].
 pub fn export<const SIZE: usize>(
     paired: bool,
     groups: usize,
@@ -41,15 +62,18 @@ pub fn export<const SIZE: usize>(
     let rows = values
         .chunks_mut(2 * groups * SIZE)
         .zip(metadata.chunks_mut(groups.div_ceil(GROUPS_PER_WORD)));
-    for (row, (values, metadata)) in rows.enumerate() {
-        for (group, pair) in values.chunks_exact_mut(2 * SIZE).enumerate() {
-            let [first, second] = layout.positions(panel, row, group);
-            let mask: u32 = 1 << first | 1 << second;
-            metadata[group / GROUPS_PER_WORD] |= mask << (group % GROUPS_PER_WORD * 4);
-            for (kept, value) in pair.chunks_exact_mut(SIZE).enumerate() {
-                value.copy_from_slice(
-                    &panel[layout.values_of(group) + layout.value_of(row, kept)..][..SIZE],
-                );
+    for (row, (values, metadata)) in rows.take(layout.rows()).enumerate() {
+        let places = [0, 1].map(|kept| layout.value_of(row, kept));
+        let words = values.chunks_mut(GROUPS_PER_WORD * 2 * SIZE).zip(metadata);
+        for (group, (values, masks)) in (0..).step_by(GROUPS_PER_WORD).zip(words) {
+            let (byte, _) = layout.nibble_of(row, group);
+            let used = u32::MAX >> (32 - 4 * (groups - group).min(GROUPS_PER_WORD));
+            *masks = to_masks(bytemuck::pod_read_unaligned(&panel[byte..][..4])) & used;
+            let sources = panel[layout.values_of(group)..].chunks_exact(layout.group_bytes());
+            for (pair, source) in values.chunks_exact_mut(2 * SIZE).zip(sources) {
+                for (value, place) in pair.chunks_exact_mut(SIZE).zip(places) {
+                    value.copy_from_slice(&source[place..][..SIZE]);
+                }
             }
         }
     }

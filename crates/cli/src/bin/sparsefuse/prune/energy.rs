@@ -25,8 +25,8 @@ impl AddAssign for Energy {
     }
 }
 
-/// Short enough for a sum in f32 to keep five digits.
-const RUN: usize = 1 << 14;
+/// Short enough for a sum in f32 to keep four digits.
+const RUN: usize = 1 << 16;
 
 pub fn sum_of_squares<T: Element>(values: &[T]) -> Result<f64> {
     let sum_run = |run: &[T]| {
@@ -58,8 +58,8 @@ mod tests {
     #[test]
     fn every_value_counts_once_in_every_type() {
         for dtype in DType::ALL {
-            let sum = with_element!(dtype, T => sum_of_squares(&[<T as Element>::from_f64(-3.0); 20_001]));
-            assert_eq!(sum, Ok(180_009.0), "{dtype}");
+            let sum = with_element!(dtype, T => sum_of_squares(&[<T as Element>::from_f64(-3.0); 70_001]));
+            assert_eq!(sum, Ok(630_009.0), "{dtype}");
         }
     }
 
