@@ -58,6 +58,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self, device: &impl Backend, dtype: Option<DType>) -> Result<()> {
+        // The input itself, and once they are known its shards, must not be replaced.
         Destination::new(&self.output, [&*self.input])?;
         let input = Checkpoint::open(&self.input)?;
         let destination = Destination::new(&self.output, input.shards().iter().map(Reader::path))?;
