@@ -41,7 +41,7 @@ impl<'a> Plan<'a> {
 
     /// Cuts a row whose entries overflow a task, or whose products would leave some of `workers` idle.
     pub fn pieces(&self, chunk: &Chunk, workers: usize) -> Option<Pieces<'a>> {
-        if chunk.rows.len() != 1 || chunk.max_entries == 0 {
+        if chunk.rows.len() != 1 || chunk.products == 0 || chunk.max_entries == 0 {
             return None;
         }
         let terms = self.a.row(chunk.rows.start);
