@@ -4,13 +4,14 @@ use faer::sparse::{
     SparseColMat, SparseColMatRef, SparseRowMat, SparseRowMatRef, SymbolicSparseColMat,
 };
 use faer::{Col, ColRef, Index, Mat, MatMut, MatRef};
+use rayon::prelude::*;
 use sparsefuse_backend_cpu::Cpu;
 use sparsefuse_core::{Device, Element, Error, Layout, Result, Tensor, ViewMut};
 
 use crate::dense::unborrowable;
 use crate::sparse::{Arrays, Order, check_index};
 use crate::{
-    AsDense, AsDenseMut, AsSparse, Dense, HOST, Sparse, SparseIndex, SparseTarget,
+    AsDense, AsDenseMut, AsSparse, Dense, HOST, LEAST_SHARED, Sparse, SparseIndex, SparseTarget,
     try_with_capacity,
 };
 
@@ -41,13 +42,18 @@ fn dense<T: Element>(matrix: MatRef<'_, T>) -> Result<Dense<'_, T>> {
     let by_rows = matrix.col_stride().unsigned_abs() < matrix.row_stride().unsigned_abs();
     let matrix = if by_rows { matrix.transpose() } else { matrix };
     let layout = Layout::packed([matrix.ncols(), matrix.nrows()])?;
-    let mut copy = try_with_capacity(layout.shape().count())?;
-    for column in matrix.col_iter() {
-        match column.try_as_col_major() {
-            Some(column) => copy.extend_from_slice(column.as_slice()),
-            None => copy.extend(column.iter()),
+    let (count, rows) = (layout.shape().count(), matrix.nrows());
+    let mut copy = try_with_capacity(count)?;
+    let columns = copy.spare_capacity_mut()[..count].par_chunks_mut(rows).enumerate();
+    columns.with_min_len(LEAST_SHARED / rows).for_each(|(column, to)| {
+        let from = matrix.col(column);
+        match from.try_as_col_major() {
+            Some(from) => _ = to.write_copy_of_slice(from.as_slice()),
+            None => to.iter_mut().zip(from.iter()).for_each(|(to, &from)| _ = to.write(from)),
         }
-    }
+    });
+    // SAFETY: every column has been written.
+    unsafe { copy.set_len(count) };
     Dense::new(copy, if by_rows { layout } else { layout.t() })
 }
 

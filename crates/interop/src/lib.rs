@@ -45,6 +45,9 @@ pub mod prelude {
     pub use crate::{AsNdarray, ToNdarray};
 }
 
+/// Shorter arrays are copied on the calling thread.
+const LEAST_SHARED: usize = 1 << 16;
+
 /// Makes views, which then serve on any `Cpu`.
 static HOST: LazyLock<Cpu> = LazyLock::new(|| Cpu::with_pool_limit(0));
 

@@ -10,10 +10,7 @@ use sparsefuse_core::ops::SpgemmOps;
 use sparsefuse_core::{Element, Error, Result};
 use sparsefuse_ops_sparse::{Csr, CsrMatrix, CsrView, SpgemmExt};
 
-use crate::{HOST, try_with_capacity};
-
-/// Shorter arrays are converted on the calling thread.
-const LEAST_SHARED: usize = 1 << 16;
+use crate::{HOST, LEAST_SHARED, try_with_capacity};
 
 /// An integer type in which a matrix keeps its offsets or indices.
 pub trait SparseIndex: Pod + Send + Sync + TryFrom<u64> + TryInto<u64> {}
