@@ -80,6 +80,21 @@ fn is_reachable(address: u64) -> bool {
 
 impl<T: Plain> RawSlice<'_, T> {
     /// The memory, for calls that borrow whole arrays, such as those of a CSR matrix.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # use sparsefuse_backend_cuda::cudarc::driver::DevicePtr;
+    /// # let owner = dev.upload(&[3.0f32, 0.0], [2])?;
+    /// # let address = owner.memory().device_ptr(dev.stream()).0;
+    /// // SAFETY: the owner keeps its values, 3 and 0, and works on the same stream.
+    /// let raw = unsafe { dev.borrow_raw::<f32>(address, 2)? };
+    /// assert_eq!(dev.download(raw.memory(), 2)?, [3.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn memory(&self) -> &CudaSlice<T> {
         &self.slice
     }
@@ -87,11 +102,44 @@ impl<T: Plain> RawSlice<'_, T> {
 
 impl<T: Element> RawSlice<'_, T> {
     /// The memory as an operand.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # use sparsefuse_backend_cuda::cudarc::driver::DevicePtr;
+    /// # let owner = dev.upload(&[3.0f32, 0.0], [2])?;
+    /// # let address = owner.memory().device_ptr(dev.stream()).0;
+    /// // SAFETY: the owner keeps its values, 3 and 0, and works on the same stream.
+    /// let raw = unsafe { dev.borrow_raw::<f32>(address, 2)? };
+    /// let x = raw.view(Layout::packed([1, 2])?)?;
+    /// assert_eq!(dev.matmul(x, x.t()).run()?.to_vec()?, [9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn view(&self, layout: Layout) -> Result<View<'_, T, Cuda>> {
         self.device.view(&*self.slice, layout)
     }
 
     /// The memory as an output.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # use sparsefuse_backend_cuda::cudarc::driver::DevicePtr;
+    /// # let owner = dev.upload(&[3.0f32, 0.0], [2])?;
+    /// # let address = owner.memory().device_ptr(dev.stream()).0;
+    /// // SAFETY: the owner keeps its values, 3 and 0, and works on the same stream.
+    /// let mut raw = unsafe { dev.borrow_raw::<f32>(address, 2)? };
+    /// let x = dev.upload(&[2.0], [1, 1])?;
+    /// dev.matmul(&x, &x).add_into(raw.view_mut(Layout::packed([1, 1])?)?)?;
+    /// assert_eq!(dev.download(raw.memory(), 2)?, [7.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn view_mut(&mut self, layout: Layout) -> Result<ViewMut<'_, T, Cuda>> {
         self.device.view_mut(&mut *self.slice, layout)
     }

@@ -37,6 +37,12 @@ pub enum FileError {
 
 impl FileError {
     /// The same error, naming `path` unless it names a file already.
+    ///
+    /// ```
+    /// # use sparsefuse_formats::matrix_market;
+    /// let error = matrix_market::read_from::<f64>(&b"no matrix"[..]).unwrap_err();
+    /// assert!(error.in_file("a.mtx".as_ref()).to_string().contains("a.mtx"));
+    /// ```
     #[must_use]
     pub fn in_file(self, path: &Path) -> Self {
         match self {

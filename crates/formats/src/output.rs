@@ -66,6 +66,15 @@ impl WriteBehind {
 
 impl OutputFile {
     /// Starts a file at `path`, or at the file that a symbolic link there points to.
+    ///
+    /// ```
+    /// # use {sparsefuse_formats::OutputFile, std::io::Write};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// OutputFile::create(&path)?.write_all(b"never committed")?;
+    /// assert!(!path.exists());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
@@ -86,6 +95,17 @@ impl OutputFile {
     }
 
     /// Flushes the contents to the disk and puts them in place. Dropping instead discards them.
+    ///
+    /// ```
+    /// # use {sparsefuse_formats::OutputFile, std::io::Write};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let mut file = OutputFile::create(&path)?;
+    /// file.write_all(b"whole")?;
+    /// file.commit()?;
+    /// assert_eq!(std::fs::read(&path)?, b"whole");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn commit(self) -> Result<()> {
         match self.sink {
             Sink::Replacement(file, mut behind) => {

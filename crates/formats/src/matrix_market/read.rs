@@ -24,6 +24,16 @@ const PIECES_PER_THREAD: usize = 4;
 ///
 /// A symmetry is expanded and repeated entries are summed. The coordinate form keeps its stored
 /// zeros; the array form drops them.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("file");
+/// std::fs::write(&path, "%%MatrixMarket matrix coordinate pattern general\n2 2 1\n2 1\n")?;
+/// assert_eq!(matrix_market::read::<f32>(&path)?.values(), [1.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read<T: Element>(path: impl AsRef<Path>) -> Result<CsrMatrix<T>> {
     naming(path.as_ref(), || {
         let mut file = File::open(&path)?;
@@ -35,6 +45,14 @@ pub fn read<T: Element>(path: impl AsRef<Path>) -> Result<CsrMatrix<T>> {
 }
 
 /// As [`read`], from any stream.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+/// let text = "%%MatrixMarket matrix array real general\n1 2\n0\n2.5\n";
+/// assert_eq!(matrix_market::read_from::<f32>(text.as_bytes())?.values(), [2.5]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read_from<T: Element>(mut source: impl Read + Send) -> Result<CsrMatrix<T>> {
     let (header, pieces) = read_entries(&mut source, None)?;
     assemble(&header, pieces)

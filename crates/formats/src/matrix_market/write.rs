@@ -31,6 +31,12 @@ pub enum Compression {
 
 impl Compression {
     /// Gzip for a name that ends in `.gz`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+    /// assert!(matches!(Compression::for_path("a.mtx.gz".as_ref()), Compression::Gzip));
+    /// ```
     pub fn for_path(path: &Path) -> Self {
         let is_gzip = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
         if is_gzip { Self::Gzip } else { Self::None }
@@ -49,6 +55,17 @@ impl Compression {
 /// Writes `coordinate real general`, whole or not at all, and as gzip if `path` ends in `.gz`.
 ///
 /// Each value has the fewest digits that read back as exactly that value in `f64`.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("file");
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// matrix_market::write(&path, &matrix)?;
+/// assert_eq!(matrix_market::read::<f64>(&path)?, matrix);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn write<T: Element>(path: impl AsRef<Path>, matrix: &CsrMatrix<T>) -> Result<()> {
     let path = path.as_ref();
     let mut file = OutputFile::create(path)?;
@@ -57,6 +74,16 @@ pub fn write<T: Element>(path: impl AsRef<Path>, matrix: &CsrMatrix<T>) -> Resul
 }
 
 /// As [`write()`], to any stream.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// let mut text = Vec::new();
+/// matrix_market::write_to(&mut text, &matrix, Compression::None)?;
+/// assert!(text.ends_with(b"2 3 2\n1 3 5\n2 1 7\n"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn write_to<T: Element>(
     sink: impl Write + Send,
     matrix: &CsrMatrix<T>,
@@ -81,6 +108,21 @@ pub struct BlockWriter<W> {
 
 impl<W: Write + Send> BlockWriter<W> {
     /// Writes the header of a matrix with `nnz` entries in all.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let (mut blocks, mut text) = (dev.spgemm(a, a.t()).blocks()?, Vec::new());
+    /// let mut writer = BlockWriter::new(&mut text, blocks.shape(), blocks.nnz()?, Compression::None)?;
+    /// for block in blocks {
+    ///     writer.write(&block?.matrix)?;
+    /// }
+    /// writer.finish()?;
+    /// assert!(text.ends_with(b"2 2 4\n"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(mut sink: W, shape: [usize; 2], nnz: u64, compression: Compression) -> Result<Self> {
         let ([rows, columns], banner) = (shape, "%%MatrixMarket matrix coordinate real general");
         let mut header = format!("{banner}\n{rows} {columns} {nnz}\n").into_bytes();
@@ -90,12 +132,32 @@ impl<W: Write + Send> BlockWriter<W> {
     }
 
     /// Writes the next rows. A block on the CPU is not copied, and one on a GPU is read back.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// let mut writer = BlockWriter::new(Vec::new(), [4, 3], 4, Compression::None)?;
+    /// writer.write(&matrix)?;
+    /// writer.write(&matrix)?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn write<T: Element, D: Device>(&mut self, block: &Csr<T, D>) -> Result<()> {
         let rows = self.tally.take(block)?;
         self.write_rows(&rows)
     }
 
     /// Flushes the sink. It is an error if the blocks do not add up to what the header says.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::matrix_market::{self, BlockWriter, Compression};
+    /// let writer = BlockWriter::new(Vec::new(), [1, 1], 1, Compression::None)?;
+    /// assert!(writer.finish().is_err()); // its one row is missing
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn finish(mut self) -> Result<()> {
         self.tally.check_complete()?;
         Ok(self.sink.flush()?)

@@ -15,11 +15,32 @@ use crate::{FileError, Result};
 /// Reads a `csr`, `csc`, `coo`, `bsr` or `dia` matrix of floats, integers or bools.
 ///
 /// Repeated entries are summed. Stored zeros stay, except in `dia`.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("file");
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// npz::write(&path, &matrix, Compression::Deflate)?;
+/// assert_eq!(npz::read::<f64>(&path)?, matrix);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read<T: Element>(path: impl AsRef<Path>) -> Result<CsrMatrix<T>> {
     naming(path.as_ref(), || read_from(BufReader::new(File::open(&path)?)))
 }
 
 /// As [`read`], from anything that can seek.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// let mut bytes = Vec::new();
+/// npz::write_to(&mut bytes, &matrix, Compression::None)?;
+/// assert_eq!(npz::read_from::<f64>(std::io::Cursor::new(bytes))?, matrix);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn read_from<T: Element>(mut source: impl Read + Seek) -> Result<CsrMatrix<T>> {
     let archive = &mut Archive::new(&mut source)?;
     let format = archive.word("format")?;

@@ -33,6 +33,17 @@ pub enum Compression {
 /// Writes a file that SciPy loads as a `csr_array`, whole or not at all.
 ///
 /// Indices take 32 bits if they fit. SciPy has no 16-bit values, so those are written as f32.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("file");
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// npz::write(&path, &matrix, Compression::None)?;
+/// assert_eq!(npz::read::<f64>(&path)?, matrix);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn write<T: Element>(
     path: impl AsRef<Path>,
     matrix: &CsrMatrix<T>,
@@ -44,6 +55,16 @@ pub fn write<T: Element>(
 }
 
 /// As [`write()`], to any stream.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+/// let matrix = CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?;
+/// let mut bytes = Vec::new();
+/// npz::write_to(&mut bytes, &matrix, Compression::None)?;
+/// assert!(bytes.starts_with(b"PK"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn write_to<T: Element>(
     sink: impl Write,
     matrix: &CsrMatrix<T>,
@@ -74,6 +95,24 @@ pub struct BlockWriter<T, W: Write> {
 impl<T: Element, W: Write> BlockWriter<T, W> {
     /// Starts a matrix with `nnz` entries in all. Until the last block comes, the values of the
     /// others wait in a file without a name in `spill_folder`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let dev = Cpu::new();
+    /// let a = dev.view_csr([2, 1], &[0, 1, 2], &[0, 0], &[1.0, -2.0])?; // a·aᵀ is [[1, -2], [-2, 4]]
+    /// let mut blocks = dev.spgemm(a, a.t()).blocks()?;
+    /// let (file, shape, nnz) = (std::fs::File::create(&path)?, blocks.shape(), blocks.nnz()?);
+    /// let mut writer = BlockWriter::new(file, shape, nnz, Compression::None, folder.path())?;
+    /// for block in blocks {
+    ///     writer.write(&block?.matrix)?;
+    /// }
+    /// writer.finish()?;
+    /// assert_eq!(npz::read::<f64>(&path)?.nnz(), 4);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(
         sink: W,
         shape: [usize; 2],
@@ -105,12 +144,32 @@ impl<T: Element, W: Write> BlockWriter<T, W> {
     }
 
     /// Writes the next rows. A block on the CPU is not copied, and one on a GPU is read back.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+    /// # let dev = Cpu::new();
+    /// let matrix = dev.upload_csr(&CsrMatrix::from_triplets([2, 3], &[0, 1], &[2, 0], &[5.0, 7.0])?)?;
+    /// let mut writer = BlockWriter::new(Vec::new(), [4, 3], 4, Compression::None, std::env::temp_dir())?;
+    /// writer.write(&matrix)?;
+    /// writer.write(&matrix)?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn write<D: Device>(&mut self, block: &Csr<T, D>) -> Result<()> {
         let rows = self.tally.take(block)?;
         self.write_rows(rows)
     }
 
     /// Ends the archive. It is an error if the blocks do not add up to what was declared.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::npz::{self, BlockWriter, Compression};
+    /// let writer = BlockWriter::<f32, _>::new(Vec::new(), [1, 1], 1, Compression::None, ".")?;
+    /// assert!(writer.finish().is_err()); // its one row is missing
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn finish(mut self) -> Result<()> {
         self.tally.check_complete()?;
         if self.tally.nnz == 0 {

@@ -75,6 +75,18 @@ impl Checkpoint {
     /// Opens a safetensors file, or a folder that has one such file or an index of shards.
     ///
     /// Quantised weights, and sparse layouts other than 2:4, are refused by name.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert_eq!(model.entries().len(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         naming(path, || {
@@ -120,28 +132,89 @@ impl Checkpoint {
     }
 
     /// The open files.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert_eq!(model.shards()[0].sparse24_layers(), ["up"]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn shards(&self) -> &[Reader] {
         &self.shards
     }
 
     /// Every tensor, in the order of the shards and their data.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert_eq!(model.entries()[0].spec, TensorSpec::new("up.weight", DType::F32, [2, 4]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }
 
     /// The tensor of this name.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert!(model.entry("up.weight")?.is_packed);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn entry(&self, name: &str) -> Result<&Entry> {
         let index = self.places.get(name).ok_or_else(|| super::missing(name, &self.path))?;
         Ok(&self.entries[*index])
     }
 
     /// Copies a tensor to `device`, rounded to `T`. Packed weights are expanded.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert_eq!(model.load::<bf16, _>(&Cpu::new(), "up.weight")?.shape(), [2, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn load<T: Element, D: Sparse24Ops>(&self, device: &D, name: &str) -> Result<Tensor<T, D>> {
         let spec = &self.entry(name)?.spec;
         self.load_rows(device, name, 0..spec.shape.first().copied().unwrap_or(1))
     }
 
     /// As [`load`](Self::load), for a range of the outermost dimension.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// let second = model.load_rows::<f32, _>(&Cpu::new(), "up.weight", 1..2)?;
+    /// assert_eq!(second.to_vec()?, [1.0, 0.0, 0.0, 4.0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn load_rows<T: Element, D: Sparse24Ops>(
         &self,
         device: &D,
@@ -176,6 +249,18 @@ impl Checkpoint {
     /// Copies 2:4 weights to `device`, rounded to `T`, whether they are packed or dense with zeros.
     ///
     /// Nothing is pruned: a group with more than two non-zeros is an error.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// assert_eq!(model.load24::<f16, _>(&Cpu::new(), "up.weight")?.shape(), [2, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn load24<T: Element, D: Sparse24Ops>(
         &self,
         device: &D,

@@ -45,6 +45,22 @@ impl CheckpointWriter {
     /// The copy is one file if the original is, or if `path` ends in `.safetensors`. Otherwise it
     /// is a new folder with the original's other files, and an index and a configuration that
     /// describe the new tensors.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// let shard = (vec![TensorSpec::new("w", DType::F32, [1])], Metadata::new());
+    /// let mut copy = CheckpointWriter::create(folder.path().join("copy"), &model, vec![shard])?;
+    /// copy.shard(0).expect("one shard").write("w", &[1.0f32])?;
+    /// copy.finish()?;
+    /// assert!(Checkpoint::open(folder.path().join("copy"))?.entry("w").is_ok());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn create(
         path: impl AsRef<Path>,
         original: &Checkpoint,
@@ -105,16 +121,58 @@ impl CheckpointWriter {
     }
 
     /// The writer of the tensors that were declared for shard `index`, if there is such a shard.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// let shard = (vec![TensorSpec::new("w", DType::F32, [1])], Metadata::new());
+    /// let mut copy = CheckpointWriter::create(folder.path().join("copy"), &model, vec![shard])?;
+    /// assert!(copy.shard(0).is_some() && copy.shard(1).is_none());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn shard(&mut self, index: usize) -> Option<&mut Writer> {
         self.writers.get_mut(if self.folder.is_some() { index } else { 0 })
     }
 
     /// What the original folder has and the copy lacks: subfolders, and weights in other formats.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// let shard = (vec![TensorSpec::new("w", DType::F32, [1])], Metadata::new());
+    /// let mut copy = CheckpointWriter::create(folder.path().join("copy"), &model, vec![shard])?;
+    /// assert!(copy.left_out().is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn left_out(&self) -> &[String] {
         &self.left_out
     }
 
     /// Puts the checkpoint in place. A declared tensor that was not written is an error.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let weights = Sparse24Matrix::new([2, 4], vec![-3.0f32, 2.0, 1.0, 4.0], vec![0b0110, 0b1001])?;
+    /// # save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
+    /// let shard = (vec![TensorSpec::new("w", DType::F32, [1])], Metadata::new());
+    /// let mut copy = CheckpointWriter::create(folder.path().join("copy"), &model, vec![shard])?;
+    /// assert!(copy.finish().is_err()); // `w` was never written
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn finish(self) -> Result<()> {
         let shards = self.writers.into_iter().map(Writer::into_file);
         let shards = shards.collect::<Result<Vec<_>>>()?;

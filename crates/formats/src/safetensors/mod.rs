@@ -62,16 +62,34 @@ pub struct TensorSpec {
 
 impl TensorSpec {
     /// A tensor of one of sparsefuse's element types.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// assert_eq!(TensorSpec::new("w", DType::BF16, [2, 3]).stored_type, StoredType::BF16);
+    /// ```
     pub fn new(name: impl Into<String>, dtype: DType, shape: impl AsRef<[usize]>) -> Self {
         Self { name: name.into(), stored_type: stored_type(dtype), shape: shape.as_ref().to_vec() }
     }
 
     /// The element type, if sparsefuse computes in it.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// assert_eq!(TensorSpec::new("w", DType::BF16, [2, 3]).dtype(), Some(DType::BF16));
+    /// ```
     pub fn dtype(&self) -> Option<DType> {
         DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == self.stored_type)
     }
 
     /// The size of the data, or `usize::MAX / 8` if that overflows.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// assert_eq!(TensorSpec::new("w", DType::BF16, [2, 3]).bytes(), 12);
+    /// ```
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.stored_type.bitsize(), |bits, &n| bits.saturating_mul(n)) / 8
     }

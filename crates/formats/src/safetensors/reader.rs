@@ -23,6 +23,19 @@ pub struct Reader {
 
 impl Reader {
     /// Reads the header, and checks it against the file's length.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.read::<f32>("w")?, [1.0, 2.0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         naming(path, || {
@@ -37,32 +50,111 @@ impl Reader {
     }
 
     /// The file's path.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.path(), path);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn path(&self) -> &Path {
         &self.path
     }
 
     /// The header's free-form strings.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.metadata().get("format"), None);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
     /// Every tensor, in the order of their data.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.tensors(), [TensorSpec::new("w", DType::F32, [2])]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn tensors(&self) -> &[TensorSpec] {
         &self.tensors
     }
 
     /// The tensor of this name.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.tensor("w")?.shape, [2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn tensor(&self, name: &str) -> Result<&TensorSpec> {
         self.place(name).map(|(spec, _)| spec)
     }
 
     /// The row-major elements of a tensor that is stored as `T`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.read::<f32>("w")?, [1.0, 2.0]);
+    /// assert!(file.read::<f64>("w").is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn read<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         self.expect(&TensorSpec::new(name, T::DTYPE, &self.tensor(name)?.shape))?;
         self.read_rounded(name)
     }
 
     /// The row-major elements of an f16, bf16, f32 or f64 tensor, each rounded to the nearest `T`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// assert_eq!(file.read_rounded::<bf16>("w")?[0], bf16::ONE);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn read_rounded<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let (_, len) = self.float_elements(name)?;
         let mut values = naming(&self.path, || zeroed(len))?;
@@ -71,6 +163,21 @@ impl Reader {
     }
 
     /// As [`read_rounded`](Self::read_rounded), for as many elements from `start` as fill `out`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// let mut last = [0.0f64];
+    /// file.read_rounded_into("w", 1, &mut last)?;
+    /// assert_eq!(last, [2.0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn read_rounded_into<T: Element>(
         &self,
         name: &str,

@@ -23,6 +23,13 @@ pub const SPARSE24_VERSION_KEY: &str = "sparsefuse.sparse24.version";
 
 impl TensorSpec {
     /// The three tensors that store `[N, K]` 2:4 weights. A final `.weight` in `name` is optional.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// let parts = TensorSpec::sparse24("up.weight", DType::F16, [8, 16]);
+    /// assert!(parts.contains(&TensorSpec::new("up.compressed", DType::F16, [8, 8])));
+    /// ```
     pub fn sparse24(name: &str, dtype: DType, [n, k]: [usize; 2]) -> [Self; 3] {
         let layer = name.strip_suffix(".weight").unwrap_or(name);
         let part = |part, stored_type, shape: [usize; 2]| Self {
@@ -118,11 +125,33 @@ impl<'a> PackedLayer<'a> {
 
 impl Reader {
     /// The layers that are stored as 2:4 weights, without a final `.weight`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// assert_eq!(Reader::open(&path)?.sparse24_layers(), ["up"]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn sparse24_layers(&self) -> Vec<&str> {
         packed_layers(self.tensors())
     }
 
     /// Reads and checks 2:4 weights that are stored as `T`. A final `.weight` in `name` is optional.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// save_sparse24(&path, &[("up.weight", &weights)])?;
+    /// assert_eq!(Reader::open(&path)?.read_sparse24::<f32>("up")?, weights);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn read_sparse24<T: Element>(&self, name: &str) -> Result<Sparse24Matrix<T>> {
         naming(&self.path, || {
             let layer = PackedLayer::find(name, T::DTYPE, &|_| Ok(self))?;
@@ -146,6 +175,19 @@ impl Reader {
 
 impl Writer {
     /// Writes 2:4 weights that were declared with [`TensorSpec::sparse24`].
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// let tensors = TensorSpec::sparse24("up", DType::F32, [1, 4]).into();
+    /// let mut writer = Writer::create(&path, tensors, Metadata::new())?;
+    /// writer.write_sparse24("up", &weights)?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn write_sparse24<T: Element>(
         &mut self,
         name: &str,
@@ -155,6 +197,20 @@ impl Writer {
     }
 
     /// Writes the next `rows` of 2:4 weights that were declared with this `shape`.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+    /// let tensors = TensorSpec::sparse24("up", DType::F32, [2, 4]).into();
+    /// let mut writer = Writer::create(&path, tensors, Metadata::new())?;
+    /// writer.append_sparse24("up", [2, 4], &weights)?;
+    /// writer.append_sparse24("up", [2, 4], &weights)?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn append_sparse24<T: Element>(
         &mut self,
         name: &str,
@@ -178,6 +234,17 @@ impl Writer {
 }
 
 /// Saves named 2:4 weights, whole or not at all. [`Writer`] can mix them with other tensors.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_formats::safetensors::*;
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("file");
+/// let weights = Sparse24Matrix::new([1, 4], vec![-3.0f32, 2.0], vec![0b0110])?;
+/// save_sparse24(&path, &[("up.weight", &weights)])?;
+/// assert_eq!(Reader::open(&path)?.read_sparse24::<f32>("up.weight")?, weights);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn save_sparse24<T: Element>(
     path: impl AsRef<Path>,
     layers: &[(&str, &Sparse24Matrix<T>)],

@@ -27,6 +27,16 @@ pub struct Writer {
 
 impl Writer {
     /// Writes the header. If `tensors` include 2:4 weights, `metadata` gains the layout's version.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// Writer::create(&path, Vec::new(), [("format".into(), "pt".into())].into())?.finish()?;
+    /// assert_eq!(Reader::open(&path)?.metadata()["format"], "pt");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn create(
         path: impl AsRef<Path>,
         tensors: Vec<TensorSpec>,
@@ -58,16 +68,56 @@ impl Writer {
     }
 
     /// Writes the row-major elements of a declared tensor.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let tensors = vec![TensorSpec::new("w", DType::F32, [2])];
+    /// let mut writer = Writer::create(&path, tensors, Metadata::new())?;
+    /// writer.write("w", &[1.0f32, 2.0])?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn write<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
         self.append_elements(name, values, true)
     }
 
     /// Writes the next row-major elements of a declared tensor.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let tensors = vec![TensorSpec::new("w", DType::F32, [2])];
+    /// let mut writer = Writer::create(&path, tensors, Metadata::new())?;
+    /// writer.append("w", &[1.0f32])?;
+    /// writer.append("w", &[2.0f32])?;
+    /// writer.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn append<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
         self.append_elements(name, values, false)
     }
 
     /// Copies a declared tensor of any type from another file, without holding it in memory.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// # let mut writer = Writer::create(&path, vec![TensorSpec::new("w", DType::F32, [2])], Metadata::new())?;
+    /// # writer.write("w", &[1.0f32, 2.0])?;
+    /// # writer.finish()?;
+    /// let file = Reader::open(&path)?; // holds `w`, the f32 values 1 and 2
+    /// let mut copy = Writer::create(folder.path().join("copy"), file.tensors().into(), Metadata::new())?;
+    /// copy.copy("w", &file)?;
+    /// copy.finish()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn copy(&mut self, name: &str, source: &Reader) -> Result<()> {
         let given = source.tensor(name)?;
         let mut buffer = zeroed::<u8>(given.bytes().min(CHUNK_BYTES))?;
@@ -79,6 +129,17 @@ impl Writer {
     }
 
     /// Puts the file in place. A declared tensor that was not written in full is an error.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # use sparsefuse_formats::safetensors::*;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("file");
+    /// let tensors = vec![TensorSpec::new("w", DType::F32, [2])];
+    /// let mut writer = Writer::create(&path, tensors, Metadata::new())?;
+    /// assert!(writer.finish().is_err() && !path.exists()); // `w` was never written
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn finish(self) -> Result<()> {
         self.into_file()?.commit()
     }

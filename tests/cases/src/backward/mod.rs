@@ -33,6 +33,7 @@ pub fn register<D: Backend>(group: &mut Group, device: &D) {
         group.add_property("backward", &typed, |typed, report, largest| {
             check(typed, report, any_case(largest.min(80)));
         });
+        group.add_typed("backward::millions", Cost::Heavy, &typed, millions);
         if typed.dtype.size() > 2 {
             group.add_typed("backward::differences", Cost::Light, &typed, finite_differences);
         }
@@ -143,6 +144,15 @@ fn large(typed: &Typed<dyn Subject>, report: &mut Report) {
             })
         };
         report.expect(bits() == bits(), format_args!("the same bits twice from {case}"));
+        check(typed, report, case);
+    }
+}
+
+/// Enough elements that each GPU thread takes several runs, with a ragged end, aligned and not.
+fn millions(typed: &Typed<dyn Subject>, report: &mut Report) {
+    for storage in [Storage::GUARDED, Storage::ODD] {
+        let mut case = Case { residual: Some(random(&[1001, 3003])), ..Case::new([1001, 3003, 1]) };
+        case.dy.storage = storage;
         check(typed, report, case);
     }
 }
