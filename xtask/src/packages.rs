@@ -16,7 +16,7 @@ const MOST_BYTES: u64 = 10_000_000;
 /// Each backend, and a dependency that only it may bring in.
 const BACKENDS: [(&str, &str); 3] = [("cpu", "memmap2"), ("cuda", "cudarc"), ("wgpu", "wgpu")];
 
-/// Every build shares one target folder and goes unoptimised, in spite of the workspace's profile.
+/// Builds go unoptimised, in spite of the workspace's profile.
 const CONFIG: &str = "[profile.dev]
 opt-level = 0
 debug = false
@@ -27,6 +27,7 @@ struct Check<'a> {
     root: &'a Path,
     /// Outside the checkout.
     folder: PathBuf,
+    /// Shared by the programs and installs, and kept.
     target: PathBuf,
     start: Instant,
 }
@@ -79,17 +80,24 @@ impl Check<'_> {
     /// Packages each public crate and unpacks it. Returns the patches that stand in for a registry.
     fn package(&self, quick: bool) -> Result<String> {
         self.announce("cargo package");
-        let packages = self.target.join("package");
-        if packages.exists() {
-            fs::remove_dir_all(&packages)?;
-        }
-        let mut cargo = self.cargo(self.root, CONFIG)?;
-        cargo.args(["package", "--workspace", "--allow-dirty"]);
-        cargo.args(UNPUBLISHED.map(|name| format!("--exclude={name}")));
-        output(cargo.args(quick.then_some("--no-verify")))?;
+        // Cargo keeps what it has unpacked and built by registry and version, and the registry that
+        // it verifies against is named after the target folder. A new one keeps older copies out.
+        let target = self.folder.join("target");
+        let package = |folder: &Path, options: &[&str]| {
+            let mut cargo = self.cargo(folder, CONFIG)?;
+            output(
+                cargo.args(["package", "--allow-dirty", "--target-dir"]).arg(&target).args(options),
+            )
+        };
+        let mut options = vec!["--workspace"];
+        options.extend(UNPUBLISHED.into_iter().flat_map(|name| ["--exclude", name]));
+        options.extend(quick.then_some("--no-verify"));
+        package(self.root, &options)?;
+        // Outside the workspace, it could only be verified against a registry that had the others.
+        package(&self.root.join("crates/candle"), &["--no-verify", "--exclude-lockfile"])?;
 
         let mut patches = String::from("[patch.crates-io]\n");
-        for entry in fs::read_dir(packages)? {
+        for entry in fs::read_dir(target.join("package"))? {
             let file = entry?.path();
             let file_name = file.file_name().unwrap_or_default().to_string_lossy();
             let Some(stem) = file_name.strip_suffix(".crate") else { continue };

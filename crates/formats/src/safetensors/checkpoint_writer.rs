@@ -132,7 +132,7 @@ impl CheckpointWriter {
     /// let model = Checkpoint::open(&path)?; // holds `up.weight`, packed, of shape [2, 4]
     /// let shard = (vec![TensorSpec::new("w", DType::F32, [1])], Metadata::new());
     /// let mut copy = CheckpointWriter::create(folder.path().join("copy"), &model, vec![shard])?;
-    /// assert!(copy.shard(0).is_some() && copy.shard(1).is_none());
+    /// copy.shard(0).expect("one shard").write("w", &[1.0f32])?;
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn shard(&mut self, index: usize) -> Option<&mut Writer> {
