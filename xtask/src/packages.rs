@@ -11,6 +11,8 @@ use crate::Result;
 
 const UNPUBLISHED: [&str; 4] =
     ["sparsefuse-benches", "sparsefuse-conformance", "sparsefuse-tests", "xtask"];
+/// With these, `cargo package` builds nothing and asks no registry.
+const UNVERIFIED: [&str; 2] = ["--no-verify", "--exclude-lockfile"];
 /// What crates.io accepts.
 const MOST_BYTES: u64 = 10_000_000;
 /// Each backend, and a dependency that only it may bring in.
@@ -91,10 +93,10 @@ impl Check<'_> {
         };
         let mut options = vec!["--workspace"];
         options.extend(UNPUBLISHED.into_iter().flat_map(|name| ["--exclude", name]));
-        options.extend(quick.then_some("--no-verify"));
+        options.extend(UNVERIFIED.into_iter().filter(|_| quick));
         package(self.root, &options)?;
         // Outside the workspace, it could only be verified against a registry that had the others.
-        package(&self.root.join("crates/candle"), &["--no-verify", "--exclude-lockfile"])?;
+        package(&self.root.join("crates/candle"), &UNVERIFIED)?;
 
         let mut patches = String::from("[patch.crates-io]\n");
         for entry in fs::read_dir(target.join("package"))? {
