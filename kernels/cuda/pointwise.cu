@@ -1,7 +1,7 @@
 // `out = f(sums) * gate * factor + residual`, where `f` is an activation or its derivative.
 //
-// Memory binds it. A thread takes one run of 16 bytes of sums, and asks for all its operands before
-// it computes. A block covers part of one long row, or several short rows.
+// Memory binds it. A thread takes a few runs of 16 bytes of sums, and asks for all the operands of
+// the next before it computes one. A block covers part of one long row, or several short rows.
 #include "gemm/activation.cuh"
 #include "gemm/problem.cuh"
 
@@ -14,119 +14,152 @@ struct Formula {
     // Whether every whole run of every operand is contiguous and aligned.
     int vectors;
     int row_threads_log2;
+    // How many runs of a row a thread takes.
+    int steps;
 };
 
+// The hardware's own f32 functions are within a few roundings for the arguments here.
+DEVICE f32 decay(f32 x) { return __expf(-x); }
+DEVICE f64 decay(f64 x) { return exp(-x); }
+DEVICE f32 quotient(f32 x, f32 y) { return __fdividef(x, y); }
+DEVICE f64 quotient(f64 x, f64 y) { return x / y; }
+
 // The activation's derivative. It is found at -|x|, where nothing cancels, and then mirrored.
-template <class Sum>
-DEVICE Sum slope(int activation, Sum x) {
-    using Exact = Activations<Sum>;
-    if (activation == NONE) return 1;
-    if (isnan(x)) return x;
-    if (activation == RELU) return x > 0;
-    // Every tail has vanished by here, and the cap keeps infinity out of the products.
-    const Sum size = fmin(fabs(x), Sum(1e3));
-    Sum below;
-    if (activation == GELU) {
-        const Sum density = exp(size * size / -2) * Sum(0.39894228040143267794);
-        below = Exact::normal_distribution(-size) - size * density;
-    } else {
-        // The logistic function's argument, and `size` times that argument's derivative.
-        Sum argument = activation == TANH ? 2 * size : size, growth = size;
-        if (activation == GELU_TANH) {
-            const Sum linear = size * Sum(1.59576912160573071176);
-            const Sum cubic = linear * size * size * Sum(0.044715);
-            argument = linear + cubic, growth = linear + 3 * cubic;
+template <class Sum, int LENGTH>
+DEVICE void slopes(int activation, Sum (&values)[LENGTH]) {
+    const auto map = [&](auto function) {
+#pragma unroll
+        for (Sum& x : values) {
+            // Every tail has vanished by here, and the cap keeps infinity out of the products.
+            const Sum slope = function(x, fmin(fabs(x), Sum(1e3)));
+            x = isnan(x) && activation != NONE ? x : slope;
         }
-        const Sum tail = Exact::sigmoid_of_twice(argument / -2), bell = tail * (1 - tail);
-        if (activation == SIGMOID) return bell;
-        if (activation == TANH) return 4 * bell;
-        below = tail - growth * bell;
+    };
+    const auto mirrored = [](Sum x, Sum below) { return x < 0 ? below : 1 - below; };
+    if (activation == NONE || activation == RELU)
+        return map([&](Sum x, Sum) { return Sum(activation == NONE || x > 0); });
+    if (activation == GELU) {
+        return map([&](Sum x, Sum size) {
+            const Sum density = decay(size * size / 2) * Sum(0.39894228040143267794);
+            return mirrored(x, Activations<Sum>::normal_distribution(-size) - size * density);
+        });
     }
-    return x < 0 ? below : 1 - below;
+    // The others are the logistic function of a cubic, or x times that.
+    const Sum linear = activation == GELU_TANH ? 1.59576912160573071176 : 1 + (activation == TANH);
+    const Sum cubic = activation == GELU_TANH ? linear * Sum(0.044715) : 0;
+    map([&](Sum x, Sum size) {
+        const Sum small = decay(size * fma(size * size, cubic, linear));
+        const Sum tail = quotient(small, 1 + small), bell = tail * (1 - tail);
+        if (activation == SIGMOID || activation == TANH) return linear * linear * bell;
+        return mirrored(x, tail - size * fma(size * size, 3 * cubic, linear) * bell);
+    });
 }
 
-// A thread's columns of one row.
-template <int LENGTH>
-struct Run {
-    int64_t batch, row, column;
-    int count;
-    bool whole;
+// Steps along one row of an operand, a run of `LENGTH` columns at a time.
+template <class T, int LENGTH>
+struct RowWalker {
+    using Run = Vector<T, LENGTH>;
+    const Strided& in;
+    T* at;
 
-    template <class T>
-    DEVICE T* start(const Strided& in) const {
-        return reinterpret_cast<T*>(in.address) + batch * in.batch + row * in.row +
-               column * in.column;
+    DEVICE RowWalker(const Strided& in, int64_t batch, int64_t row, int64_t column)
+        : in(in), at(reinterpret_cast<T*>(in.address) + batch * in.batch + row * in.row +
+                     column * in.column) {}
+
+    // `count` is 0 for a whole aligned run, and otherwise the columns to move one by one.
+    DEVICE Run load(int count, int advance) {
+        Run run{};
+        if (!in.address) return run;
+        if (count == 0) run = *reinterpret_cast<const Run*>(at);
+        else each_column(count, [&](int i, T& value) { run.at[i] = value; });
+        at += advance * in.column;
+        return run;
     }
 
-    template <class T>
-    DEVICE Vector<T, LENGTH> load(const Strided& from) const {
-        Vector<T, LENGTH> values{};
-        if (!from.address) return values;
-        if (whole) return *reinterpret_cast<const Vector<T, LENGTH>*>(start<T>(from));
-#pragma unroll
-        for (int i = 0; i < LENGTH; i++)
-            if (i < count) values.at[i] = start<T>(from)[i * from.column];
-        return values;
+    DEVICE void store(int count, int advance, Run run) {
+        if (count == 0) *reinterpret_cast<Run*>(at) = run;
+        else each_column(count, [&](int i, T& value) { value = run.at[i]; });
+        at += advance * in.column;
     }
 
-    template <class T>
-    DEVICE void store(const Strided& to, Vector<T, LENGTH> values) const {
-        if (whole) {
-            *reinterpret_cast<Vector<T, LENGTH>*>(start<T>(to)) = values;
-            return;
-        }
+    template <class Visit>
+    DEVICE void each_column(int count, Visit visit) const {
 #pragma unroll
         for (int i = 0; i < LENGTH; i++)
-            if (i < count) start<T>(to)[i * to.column] = values.at[i];
+            if (i < count) visit(i, at[i * in.column]);
     }
 };
 
 template <class T, int LENGTH>
-DEVICE void evaluate(const Formula& formula, Run<LENGTH> run) {
-    using Sum = Accumulator<T>;
-    const auto sums = run.template load<Sum>(formula.sums);
-    const auto gate = run.template load<Sum>(formula.gate);
-    const auto factor = run.template load<T>(formula.factor);
-    const auto residual = run.template load<T>(formula.residual);
+struct Operands {
+    Vector<Accumulator<T>, LENGTH> sums, gate;
+    Vector<T, LENGTH> factor, residual;
 
-    Sum values[1][LENGTH];
+    DEVICE Vector<T, LENGTH> evaluate(const Formula& formula) const {
+        Accumulator<T> values[1][LENGTH];
 #pragma unroll
-    for (int i = 0; i < LENGTH; i++)
-        values[0][i] = formula.derivative ? slope(formula.activation, sums.at[i]) : sums.at[i];
-    if (!formula.derivative) Activations<T>::apply(formula.activation, values);
+        for (int i = 0; i < LENGTH; i++) values[0][i] = sums.at[i];
+        if (formula.derivative) slopes(formula.activation, values[0]);
+        else Activations<T>::apply(formula.activation, values);
 
-    Vector<T, LENGTH> out;
+        Vector<T, LENGTH> out;
 #pragma unroll
-    for (int i = 0; i < LENGTH; i++) {
-        Sum value = values[0][i];
-        if (formula.gate.address) value *= gate.at[i];
-        if (formula.factor.address) value *= widen(factor.at[i]);
-        if (formula.residual.address) value += widen(residual.at[i]);
-        out.at[i] = narrow<T>(value);
+        for (int i = 0; i < LENGTH; i++) {
+            auto value = values[0][i];
+            if (formula.gate.address) value *= gate.at[i];
+            if (formula.factor.address) value *= widen(factor.at[i]);
+            if (formula.residual.address) value += widen(residual.at[i]);
+            out.at[i] = narrow<T>(value);
+        }
+        return out;
     }
-    run.store(formula.out, out);
+};
+
+template <class T, int LENGTH>
+DEVICE void along_row(const Formula& formula, int64_t batch, int64_t row, int64_t column) {
+    RowWalker<Accumulator<T>, LENGTH> sums(formula.sums, batch, row, column);
+    RowWalker<Accumulator<T>, LENGTH> gate(formula.gate, batch, row, column);
+    RowWalker<T, LENGTH> factor(formula.factor, batch, row, column);
+    RowWalker<T, LENGTH> residual(formula.residual, batch, row, column);
+    RowWalker<T, LENGTH> out(formula.out, batch, row, column);
+    const int advance = LENGTH << formula.row_threads_log2;
+    const auto count = [&](int left) {
+        return formula.vectors && left >= LENGTH ? 0 : min(left, LENGTH);
+    };
+    const auto load = [&](int count) {
+        return Operands<T, LENGTH>{sums.load(count, advance), gate.load(count, advance),
+                                   factor.load(count, advance), residual.load(count, advance)};
+    };
+
+    int left = min(formula.columns - column, int64_t{formula.steps * advance});
+    auto next = load(count(left));
+#pragma unroll 1
+    for (; left > 0; left -= advance) {
+        const auto operands = next;
+        if (left > advance) next = load(count(left - advance));
+        out.store(count(left), advance, operands.evaluate(formula));
+    }
 }
 
 template <class T>
-DEVICE void each_run(const Formula& formula) {
+DEVICE void each_row(const Formula& formula) {
     constexpr int LENGTH = 16 / sizeof(Accumulator<T>);
     const int shift = formula.row_threads_log2, height = THREADS >> shift;
-    const int64_t column = ((int64_t{blockIdx.x} << shift) + threadIdx.x % (1u << shift)) * LENGTH;
+    const int64_t run =
+        (int64_t{blockIdx.x} * formula.steps << shift) + threadIdx.x % (1u << shift);
     wait_for_earlier_kernels();
-    if (column >= formula.columns) return;
-    const int count = min(formula.columns - column, int64_t{LENGTH});
-    const bool whole = formula.vectors && count == LENGTH;
+    if (run * LENGTH >= formula.columns) return;
     for (int64_t batch = blockIdx.z; batch < formula.batches; batch += gridDim.z) {
         const int64_t first = blockIdx.y * height + (threadIdx.x >> shift);
         for (int64_t row = first; row < formula.rows; row += gridDim.y * height)
-            evaluate<T>(formula, Run<LENGTH>{batch, row, column, count, whole});
+            along_row<T, LENGTH>(formula, batch, row, run * LENGTH);
     }
 }
 
 #define KERNEL(T)                                                \
     extern "C" __global__ void __launch_bounds__(THREADS)        \
         pointwise_##T(const __grid_constant__ Formula formula) { \
-        each_run<T>(formula);                                    \
+        each_row<T>(formula);                                    \
     }
 
 KERNEL(f16)

@@ -12,6 +12,7 @@ use crate::launch::Launch;
 const THREADS: usize = 256;
 /// The bytes of sums in a thread's run of columns.
 const RUN_BYTES: usize = 16;
+const MOST_STEPS: usize = 8;
 /// The most blocks along a grid's y and z. The kernel loops over what is left.
 const MOST_BLOCKS: usize = 65_535;
 
@@ -28,6 +29,7 @@ struct Formula {
     derivative: u32,
     vectors: u32,
     row_threads_log2: u32,
+    steps: u32,
 }
 
 fn optional<'a, T: Element>(
@@ -63,8 +65,12 @@ impl PointwiseOps for Cuda {
         let [batches, rows, columns] = work.extents;
         let runs = columns.div_ceil(run);
         let row_threads = runs.min(THREADS).next_power_of_two();
+        // Further runs share a thread's address arithmetic, as long as every core keeps its blocks.
+        let blocks = 8 * self.facts().multiprocessors as usize;
+        let steps =
+            (batches * rows * runs / THREADS / blocks).min(runs / THREADS).clamp(1, MOST_STEPS);
         let grid = [
-            runs.div_ceil(row_threads),
+            runs.div_ceil(row_threads * steps),
             rows.div_ceil(THREADS / row_threads).min(MOST_BLOCKS),
             batches.min(MOST_BLOCKS),
         ];
@@ -81,6 +87,7 @@ impl PointwiseOps for Cuda {
             derivative: work.derivative.into(),
             vectors: vectors.into(),
             row_threads_log2: row_threads.ilog2(),
+            steps: steps as u32,
         };
         let kernel = call.kernel(&POINTWISE, format_args!("pointwise_{}", T::DTYPE))?;
         let launch = Launch { grid, dependent: true, ..Launch::new(0, THREADS as u32) };
