@@ -114,7 +114,7 @@ fn is_worth_costing(kernel: &Kernel, work: &Work, facts: &Facts) -> bool {
         _ if kernel.variant == Variant::Staged && work.suits_boxes() => false,
         Family::Mma => facts.capability != (9, 0) || k == 0,
         Family::Parts => k >= LEAST_K_FOR_PARTS,
-        Family::Cluster => kernel.tokens < 2 * m.max(16) && 4 * kernel.tokens >= m.min(256),
+        Family::Cluster => kernel.tokens < (2 * m).max(33) && 4 * kernel.tokens >= m.min(256),
         Family::Turns | Family::Joint => {
             kernel.tokens < 2 * m.max(64) && (m > 32 || work.batches > 1 || k < 1024)
         }
@@ -257,6 +257,31 @@ mod tests {
         let plan = on_h100(DType::BF16, true, [8, 4096, 4096]).main;
         assert_eq!(plan.kernel.name, "cluster_128x16");
         assert!(plan.splits >= 3, "{plan}");
+    }
+
+    #[test]
+    fn few_tokens_read_weights_that_lie_across_k_in_place() {
+        let mut work = work(DType::BF16, false, [1, 4096, 4096]);
+        work.problem.weights[0] = work.problem.weights[0].transposed();
+        assert_eq!(choose(&work, &H100, None).unwrap().main.weights, Access::Across);
+    }
+
+    #[test]
+    fn small_products_copy_no_operand() {
+        for dtype in DType::ALL {
+            let plan = on_h100(dtype, false, [37, 53, 71]).main;
+            assert_eq!([plan.x, plan.weights], [Access::Direct; 2], "{plan}");
+        }
+    }
+
+    #[test]
+    fn blocks_share_a_ragged_round_of_f64_tiles() {
+        let work = work(DType::F64, false, [1500, 3072, 2000]);
+        let plan = choose(&work, &H100, None).unwrap().main;
+        let Shares { blocks, whole_tiles, span, stretch } = Shares::new(&plan, &work, &H100);
+        let shared = plan.tiles(&work) - whole_tiles;
+        assert!(shared > 0 && whole_tiles.is_multiple_of(blocks), "{plan}");
+        assert!(span >= plan.steps(&work) && blocks * stretch >= shared * span, "{plan}");
     }
 
     #[test]

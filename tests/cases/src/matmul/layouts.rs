@@ -22,6 +22,15 @@ pub fn strides(products: &mut Products) {
             }
         }
     }
+    // A backend may exchange A and B for few columns or an output by columns. The bias must
+    // still run along N.
+    for extents in [[40, 3, 136], [72, 1, 259], [72, 40, 24]] {
+        for storage in [Storage::PACKED, Storage::PACKED.t()] {
+            let mut case = Case::new(extents).with_bias(Activation::Gelu).with_residual();
+            case.out.storage = storage;
+            products.check(case);
+        }
+    }
     // Sliding windows: each row starts eight elements after the one before.
     for [m, n, k] in ALIGNED {
         let windows = |rows| {
