@@ -81,18 +81,16 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
         each_chunk_of<TOKENS>(tokens, [&]<int FIRST>() {
             stage_tokens<Format, FIRST>(staged + FIRST * STAGED_PITCH, sums);
         });
-        if (hopper.relaxed) cluster::arrive();
-        else cluster::arrive_releasing();
     } else if (warp == 4) {
-        cluster::arrive();
         pipeline.fill(tile, panel, steps.x, steps.y, 0, true);
         // The next kernel's early loads then fill the time in which memory would be idle.
         hopper.admit_next();
     } else {
-        cluster::arrive();
         if (!Format::SETTLED) prefetch_weights<T>(hopper, tile, steps, threadIdx.x - 160);
         hopper.begin();
     }
+    // Before any load of the epilogue, which the release would wait for.
+    cluster::arrive_releasing();
 
     // The last warps have been idle, so they get the first rows and have their addends at hand.
     const Seat seat(problem.splits == 1 && problem.epilogue.out.row == 1, threadIdx.x ^ 224);

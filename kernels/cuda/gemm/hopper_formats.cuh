@@ -27,7 +27,7 @@ struct HopperProblem {
     // Whether no other block reads the same weights.
     int weights_once;
     // Steps of weights that a cluster asks L2 for while the kernel before it ends.
-    int lead, relaxed;
+    int lead;
 
     DEVICE void begin() const {
         if (!independent) asm volatile("griddepcontrol.wait;" ::: "memory");

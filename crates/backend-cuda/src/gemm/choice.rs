@@ -293,7 +293,7 @@ mod tests {
     #[test]
     fn a_ragged_last_round_becomes_a_launch_of_its_own() {
         let cut = |extents| on_h100(DType::BF16, false, extents).tail.map(|(cut, _)| cut);
-        assert!(matches!(cut([4300, 1001, 4099]), Some(Cut::Tokens(_))));
+        assert!(matches!(cut([8480, 501, 4099]), Some(Cut::Tokens(_))));
         assert!(matches!(cut([512, 8704, 4096]), Some(Cut::Features(_))));
         assert_eq!(cut([1024, 4096, 4096]), None);
     }

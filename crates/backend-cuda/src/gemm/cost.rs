@@ -5,7 +5,7 @@
 
 use super::kernels::{Family, PANEL};
 use super::parameters::Strided;
-use super::plan::{Access, Plan};
+use super::plan::{Access, Plan, Shared};
 use super::portable_cost;
 use super::work::Work;
 use crate::device::Facts;
@@ -17,29 +17,43 @@ const LAUNCH: f32 = 3600.0;
 
 /// Hopper's pipeline.
 mod hopper {
+    /// The time that its copies from memory take, against ordinary loads.
+    pub const MEMORY: f32 = 0.87;
+    /// How much more memory delivers when several tiles read each weight.
+    pub const PASSES: f32 = 1.18;
+    /// What a launch takes beyond a plain one, and what it saves if the next has idle
+    /// multiprocessors to start on.
+    pub const START: f32 = 720.0;
+    pub const ROOMY: f32 = 850.0;
     /// Per token of a panel's dense step. A sparse one takes half.
-    pub const MATH: f32 = 2.92;
-    /// A sparse step is bound by shared memory, where its weights count as this many tokens.
-    pub const SPARSE_TOKENS: f32 = 41.0;
+    pub const MATH: f32 = 3.12;
+    /// How much more a stage of f32 parts takes.
+    pub const PARTS: f32 = 1.37;
+    /// Sparse steps and parts are bound by shared memory, where weights count as this many tokens.
+    pub const SPARSE_TOKENS: f32 = 27.0;
     /// How much longer math takes when the whole chip draws power.
-    pub const HEAT: f32 = 0.42;
+    pub const HEAT: f32 = 0.5;
     /// Per row of 128 bytes, into one multiprocessor; and out of L2, while all of them ask.
-    pub const INTAKE_PER_ROW: f32 = 1.62;
-    pub const L2_PER_ROW: f32 = 2.3;
-    /// The rows that one counts for in L2, if it straddles two lines; and if it is shifted too.
-    pub const STRADDLING: f32 = 2.1;
+    pub const INTAKE_PER_ROW: f32 = 1.39;
+    pub const L2_PER_ROW: f32 = 2.53;
+    /// Reads of one line at one time are partly merged: a row counts for this power of its readers.
+    pub const MERGING: f32 = -0.1;
+    /// The rows that one counts for in L2, if a pair of blocks loads it once; if it straddles two
+    /// lines; and if it is shifted too.
+    pub const SHARED: f32 = 0.55;
+    pub const STRADDLING: f32 = 2.25;
     pub const SHIFTED: f32 = 3.2;
-    pub const SHORTEST_STEP: f32 = 250.0;
-    /// A warpgroup's epilogue per token: in boxes, in boxes with few registers to spare, and staged.
-    pub const BOXED: f32 = 27.0;
-    pub const CRAMPED: f32 = 39.0;
-    pub const STAGED: f32 = 75.0;
+    pub const SHORTEST_STEP: f32 = 323.0;
+    /// A warpgroup's epilogue per token, in boxes and staged.
+    pub const BOXED: f32 = 14.2;
+    pub const STAGED: f32 = 55.0;
     /// The share of an epilogue that still shows under the other warpgroup's math.
-    pub const UNHIDDEN: f32 = 0.46;
-    pub const PER_TILE: f32 = 600.0;
+    pub const UNHIDDEN: f32 = 0.21;
+    pub const PER_TILE: f32 = 1800.0;
+    pub const PER_PAIR: f32 = 500.0;
     /// The end of a cluster's tile, per block after the first and per token.
-    pub const PER_SPLIT: f32 = 215.0;
-    pub const PER_TOKEN: f32 = 24.0;
+    pub const PER_SPLIT: f32 = 230.0;
+    pub const PER_TOKEN: f32 = 29.5;
 }
 
 /// Two limits that are close do not overlap perfectly.
@@ -65,7 +79,7 @@ pub(super) fn preparation(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
     let repacked = |access, bytes| if access == Access::Repacked { bytes } else { 0.0 };
     let copied = repacked(plan.x, x_bytes) + repacked(plan.weights, weight_bytes);
     match plan.kernel.family {
-        Family::Parts => 4.0 * LAUNCH + memory_cycles(3.5 * copied, facts),
+        Family::Parts => 2.5 * LAUNCH + memory_cycles(3.0 * copied, facts),
         _ if copied > 0.0 => LAUNCH + memory_cycles(2.5 * copied, facts),
         _ => 0.0,
     }
@@ -76,11 +90,11 @@ pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
     let ([m, n, _], [x_bytes, weight_bytes]) = (work.extents(), operand_bytes(work));
     let stored = if plan.reads_sparse(work) { 0.56 } else { 1.0 };
     let out_bytes = (work.batches as f32) * m as f32 * (n * work.size()) as f32;
-    let passes = if m > plan.kernel.tokens { 1.23 } else { 1.0 };
+    let passes = if m > plan.tokens() { hopper::PASSES } else { 1.0 };
     // Small blocks fetch 2:4 weights while the kernel before them ends.
     let early = match plan.kernel.family {
         Family::Cluster if work.sparse && plan.blocks_per_multiprocessor(work) > 1 => {
-            0.055
+            0.059
                 * ((plan.tiles(work) * plan.splits) as f32 / facts.multiprocessors as f32).min(1.5)
         }
         _ => 0.0,
@@ -95,19 +109,31 @@ pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
         Family::Mma => block_tiles(plan, work, facts),
         _ => return portable_cost::product(plan, work, facts),
     };
-    bound(main, memory) + tail + LAUNCH
+    match plan.kernel.family.is_hopper() {
+        true => bound(main, hopper::MEMORY * memory) + tail + LAUNCH + hopper::START,
+        false => bound(main, memory) + tail + LAUNCH,
+    }
+}
+
+/// The tokens that a tile's instructions cover.
+fn live_tokens(plan: &Plan, work: &Work) -> f32 {
+    plan.kernel.tokens.min((work.problem.m as usize).next_multiple_of(16)) as f32
 }
 
 /// One step of Hopper's pipeline, while the share `busy` of the multiprocessors run.
-fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
+fn hopper_step(plan: &Plan, work: &Work, facts: &Facts, busy: f32) -> f32 {
     let (kernel, sparse) = (plan.kernel, plan.reads_sparse(work));
-    let (tokens, rows) = (kernel.tokens as f32, kernel.rows as f32);
-    let work_per_panel = if sparse { (tokens + hopper::SPARSE_TOKENS) / 2.0 } else { tokens };
-    // Wider instructions and shared loads draw less power.
-    let thrift = if kernel.has_single_slabs() { 0.97 } else { 1.0 }
-        * if plan.sharers() > 1 { 0.99 } else { 1.0 };
+    let (tokens, rows) = (live_tokens(plan, work), kernel.rows as f32);
+    let work_per_panel = match kernel.family {
+        Family::Parts => hopper::PARTS * (tokens + hopper::SPARSE_TOKENS),
+        _ if sparse => (tokens + hopper::SPARSE_TOKENS) / 2.0,
+        _ => tokens,
+    };
+    // Wider instructions draw less power.
+    let thrift = if kernel.has_single_slabs() { 0.96 } else { 1.0 };
     let math =
         rows / PANEL as f32 * work_per_panel * hopper::MATH * thrift * (1.0 + hopper::HEAT * busy);
+
     let requests = |matrix: &Strided, access| match access == Access::Repacked
         || matrix.is_line_aligned(work.size())
     {
@@ -115,17 +141,28 @@ fn hopper_step(plan: &Plan, work: &Work, busy: f32) -> f32 {
         false => hopper::STRADDLING,
     };
     let weights = rows * if sparse { 0.56 } else { 1.0 };
-    let weight_requests = match (sparse, kernel.is_shifted()) {
+    let mut weight_requests = match (sparse, kernel.is_shifted()) {
         (true, _) => 1.0,
         (_, true) => hopper::SHIFTED,
         _ => requests(&work.problem.weights[0], plan.weights),
     };
-    let x_requests = if plan.sharers() > 1 { 0.9 } else { requests(&work.problem.x, plan.x) };
-    let from_l2 = hopper::L2_PER_ROW * busy * (weights * weight_requests + tokens * x_requests);
+    let mut x_requests = requests(&work.problem.x, plan.x);
+    match plan.shared {
+        Some(Shared::Weights) => weight_requests *= hopper::SHARED,
+        // Neighbouring blocks' reads of aligned tokens are merged anyway.
+        Some(Shared::X) => x_requests = (x_requests * hopper::SHARED).max(1.1),
+        None => {}
+    }
+    let [down, across] = plan.grid(work).map(|tiles| tiles as f32);
+    let x_readers = across.min(16.0);
+    let at_once = facts.multiprocessors as f32 / plan.sharers() as f32;
+    let weight_readers = down.min(at_once / x_readers).max(1.0);
+    let l2_rows = weights * weight_requests * weight_readers.powf(hopper::MERGING)
+        + tokens * x_requests * x_readers.powf(hopper::MERGING);
+
     let shifting = if kernel.is_shifted() { hopper::SHIFTED } else { 1.0 };
     let intake = hopper::INTAKE_PER_ROW * (weights * shifting + tokens);
-    let math = if kernel.family == Family::Parts { 2.0 * math } else { math };
-    bound(math, intake.max(from_l2).max(hopper::SHORTEST_STEP))
+    bound(bound(math, hopper::L2_PER_ROW * busy * l2_rows), intake.max(hopper::SHORTEST_STEP))
 }
 
 /// These three give the cycles of the busiest multiprocessor's main loops, and of what follows them.
@@ -135,28 +172,23 @@ fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     // Clusters of over two blocks leave some multiprocessors out.
     let usable = if plan.splits > 2 { multiprocessors * 8 / 9 } else { multiprocessors };
     let waves = blocks.div_ceil(usable.max(1) * plan.blocks_per_multiprocessor(work));
-    // Two blocks with few tokens share a multiprocessor at little cost.
-    let spread = if plan.kernel.tokens < 64 { multiprocessors } else { usable.max(1) };
-    let rounds = blocks.div_ceil(spread).max(waves) as f32;
-    let step = hopper_step(plan, work, (blocks as f32 / multiprocessors as f32).min(1.0));
+    let rounds = blocks.div_ceil(usable.max(1)) as f32;
+    let step = hopper_step(plan, work, facts, (blocks as f32 / multiprocessors as f32).min(1.0));
     let tile = plan.steps(work).div_ceil(plan.splits) as f32 * step;
     let tokens = plan.kernel.tokens.min(work.problem.m as usize) as f32;
     let finish = hopper::PER_SPLIT * (plan.splits - 1) as f32 + hopper::PER_TOKEN * tokens;
     let again = finish + LAUNCH;
-    (rounds * tile + (rounds - 1.0) * 0.2 * again, finish + (waves - 1) as f32 * again)
+    let saved = if 2 * blocks <= multiprocessors { hopper::ROOMY } else { 0.0 };
+    (rounds * tile + (rounds - 1.0) * 0.2 * again, finish + (waves - 1) as f32 * again - saved)
 }
 
 fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     let (kernel, tiles) = (plan.kernel, plan.tiles(work));
     let round = (facts.multiprocessors as usize / plan.sharers()).max(1);
     let rounds = tiles.div_ceil(round) as f32;
-    let tile =
-        plan.steps(work) as f32 * hopper_step(plan, work, tiles as f32 / round as f32 / rounds);
-    let per_token = match plan.kernel.is_boxed() {
-        false => hopper::STAGED,
-        true if kernel.tokens > 160 && !kernel.has_single_slabs() => hopper::CRAMPED,
-        true => hopper::BOXED,
-    };
+    let tile = plan.steps(work) as f32
+        * hopper_step(plan, work, facts, tiles as f32 / round as f32 / rounds);
+    let per_token = if kernel.is_boxed() { hopper::BOXED } else { hopper::STAGED };
     let epilogue = per_token * kernel.tokens.min(work.problem.m as usize) as f32;
     let (round, epilogue) = match kernel.family {
         Family::Turns | Family::Tf32 => {
@@ -164,13 +196,13 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
         }
         _ => {
             // Both warpgroups finish at once, and slow each other.
-            let epilogue = epilogue * kernel.rows as f32 / 155.0;
+            let epilogue = epilogue * kernel.rows as f32 / 122.0;
             (tile + epilogue, epilogue)
         }
     };
     (
         (rounds - 1.0) * (round + hopper::PER_TILE) + tile,
-        epilogue + 400.0 * (plan.sharers() - 1) as f32,
+        epilogue + hopper::PER_PAIR * (plan.sharers() - 1) as f32,
     )
 }
 

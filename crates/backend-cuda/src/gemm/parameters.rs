@@ -215,7 +215,6 @@ pub(super) struct HopperProblem {
     pub independent: u32,
     pub weights_once: u32,
     pub lead: u32,
-    pub relaxed: u32,
 }
 
 /// Other Hopper kernels take only the first field, and the driver copies no more.

@@ -97,7 +97,7 @@ pub fn past_128_mib(products: &mut Products) {
 
 /// A few tiles more than whole rounds of a large GPU, which may then divide the output in two.
 pub fn ragged_rounds(products: &mut Products) {
-    for extents in [[1024, 4352, 4096], [512, 8704, 4096], [4300, 1001, 4099]] {
+    for extents in [[1024, 4352, 4096], [512, 8704, 4096], [8480, 501, 4099]] {
         products.check(Case::new(extents).with_bias(Activation::Gelu).with_residual());
         products.check(Case::new(extents).with_everything());
         products.check(Case::new(extents).gated_with_biases(Activation::Silu).with_residual());
