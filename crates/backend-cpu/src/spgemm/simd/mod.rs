@@ -28,6 +28,7 @@ pub(super) struct ShortRows<'a> {
     /// No column is smaller.
     pub first_column: u32,
     /// No column is this far above `first_column`. With it, each row passes [`Simd::sorts_short`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub width: usize,
 }
 
