@@ -130,16 +130,18 @@ fn run(args: &Args, device: Device) -> Result<()> {
     let rows = SHAPES.iter().map(|&[_, k]| normal(DISTINCT_ROWS, k, (k as f32).powf(-0.5)));
     let rows = rows.collect::<Result<Vec<_>>>()?;
     let probe = normal(4, HIDDEN, 1.0)?;
+    let inputs = args.tokens.iter().map(|&tokens| normal(tokens, HIDDEN, 1.0));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
 
     // On the CPU candle has no bf16 product, and its quantised layers are fastest on f32.
     let native = device.bf16_default_to_f32();
     let mut cases = vec![(Layers::Candle, native)];
     cases.extend(device.is_cpu().then_some((Layers::Candle, DType::F16)));
-    cases.extend([GgmlDType::Q8_0, GgmlDType::Q4K].map(|to| (Layers::Quantised(to), native)));
     cases.extend([Layers::Dense, Layers::Pruned].map(|layers| (layers, native)));
     if device.is_cpu() {
         cases.extend([Layers::Dense, Layers::Pruned].map(|layers| (layers, DType::BF16)));
     }
+    cases.extend([GgmlDType::Q8_0, GgmlDType::Q4K].map(|to| (Layers::Quantised(to), native)));
 
     let headings: String =
         args.tokens.iter().map(|n| format!("{:>14}", format!("{n} tokens"))).collect();
@@ -157,8 +159,8 @@ fn run(args: &Args, device: Device) -> Result<()> {
             bytes / 1_000_000,
             100.0 * error
         );
-        for &tokens in &args.tokens {
-            let x = place(&normal(tokens, HIDDEN, 1.0)?)?;
+        for x in &inputs {
+            let x = place(x)?;
             print!("{:>11.0} µs", time(&block, &x, Duration::from_millis(args.milliseconds))?);
         }
         println!();
