@@ -17,6 +17,9 @@ use sparsefuse_core::{Error, Result};
 /// From this size on, zeroing a buffer costs more than taking one from the pool.
 const MIN_MAPPED_BYTES: usize = 64 << 10;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Below this, the allocator may hand out pages that are already mapped.
+#[cfg(target_os = "linux")]
+const ALWAYS_FRESH_BYTES: usize = 32 << 20;
 const MAX_IDLE_MAPPINGS: usize = 512;
 
 /// Values in CPU memory that start on a cache line. It dereferences to a slice.
@@ -197,17 +200,17 @@ impl Pool {
     }
 }
 
-/// A plain vector of zeros. The pages of a large one are untouched, and huge where Linux allows.
-pub(crate) fn huge_zeroed_vec<T: Pod>(len: usize) -> Result<Vec<T>> {
-    let values = bytemuck::try_zeroed_vec::<T>(len).map_err(|()| Error::out_of_memory::<T>(len))?;
+/// An empty vector with room for `len` values. The pages of a large one are huge where Linux allows.
+pub(crate) fn vector_with_room<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::<T>::new();
+    values.try_reserve_exact(len).map_err(|_| Error::out_of_memory::<T>(len))?;
     #[cfg(target_os = "linux")]
-    if size_of_val(&*values) >= 2 * HUGE_PAGE_BYTES {
-        let bytes = bytemuck::cast_slice::<T, u8>(&values);
-        let pages = &bytes[bytes.as_ptr().align_offset(HUGE_PAGE_BYTES)..];
+    if len * size_of::<T>() >= ALWAYS_FRESH_BYTES {
+        let start = values.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE_BYTES);
+        let bytes = len * size_of::<T>() - skipped;
         // SAFETY: the range lies within the vector, and this advice changes no contents.
-        unsafe {
-            libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), libc::MADV_HUGEPAGE)
-        };
+        unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
     }
     Ok(values)
 }

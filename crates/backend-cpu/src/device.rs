@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use sparsefuse_core::{Device, Error, Plain, Result};
 
-use crate::buffer::{CpuBuffer, Pool, huge_zeroed_vec};
+use crate::buffer::{CpuBuffer, Pool, vector_with_room};
 
 const DEFAULT_POOL_BYTES: usize = 1 << 30;
 
@@ -76,13 +76,7 @@ impl Device for Cpu {
     fn write<T: Plain>(&self, memory: &mut [T], start: usize, values: &[T]) -> Result<()> {
         let (range, capacity) = (start..start.saturating_add(values.len()), memory.len());
         let target = memory.get_mut(range.clone()).ok_or_else(|| outside(range, capacity))?;
-        let piece = PIECE_BYTES / size_of::<T>();
-        if values.len() <= piece {
-            target.copy_from_slice(values);
-        } else {
-            let pieces = target.par_chunks_mut(piece).zip(values.par_chunks(piece));
-            pieces.for_each(|(to, from)| to.copy_from_slice(from));
-        }
+        in_pieces(target, values, <[T]>::copy_from_slice);
         Ok(())
     }
 
@@ -92,13 +86,27 @@ impl Device for Cpu {
 
     fn download<T: Plain>(&self, memory: &[T], len: usize) -> Result<Vec<T>> {
         let values = self.read(memory, 0..len)?;
-        let mut copy = huge_zeroed_vec(len)?;
-        self.write(&mut copy, 0, &values).map(|()| copy)
+        let mut copy = vector_with_room(len)?;
+        in_pieces(&mut copy.spare_capacity_mut()[..len], &values, |to, from| {
+            to.write_copy_of_slice(from);
+        });
+        // SAFETY: the first `len` values have just been written.
+        unsafe { copy.set_len(len) };
+        Ok(copy)
     }
 
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// Calls `copy` on matching pieces of two slices of one length.
+fn in_pieces<U: Send, T: Sync>(to: &mut [U], from: &[T], copy: fn(&mut [U], &[T])) {
+    let piece = PIECE_BYTES / size_of::<T>();
+    if from.len() <= piece {
+        return copy(to, from);
+    }
+    to.par_chunks_mut(piece).zip(from.par_chunks(piece)).for_each(|(to, from)| copy(to, from));
 }
 
 fn outside(range: Range<usize>, capacity: usize) -> Error {
