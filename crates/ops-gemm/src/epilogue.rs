@@ -112,8 +112,9 @@ pub fn check_output(found: &Shape, expected: &Shape) -> Result<()> {
     check_shape("out", found, expected)
 }
 
+/// Fails unless `operand` has the `expected` shape.
 #[inline]
-pub(crate) fn check_shape(operand: &'static str, found: &Shape, expected: &Shape) -> Result<()> {
+pub fn check_shape(operand: &'static str, found: &[usize], expected: &[usize]) -> Result<()> {
     if found.iter().eq(expected.iter()) {
         return Ok(());
     }

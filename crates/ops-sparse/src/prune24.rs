@@ -1,5 +1,6 @@
 use sparsefuse_core::ops::{Matrix, Operand, Placement, Ranking, Sparse24Ops};
 use sparsefuse_core::{Device, Element, Error, Result, View};
+use sparsefuse_ops_gemm::epilogue::check_shape;
 
 use crate::Sparse24;
 
@@ -97,7 +98,7 @@ impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
     /// ```
     pub fn run_into(&self, out: &mut Sparse24<T, D>) -> Result<()> {
         let weights = Matrix::new("weights", self.weights)?;
-        check_shape("out", &out.shape(), weights.shape)?;
+        check_shape("out", &out.shape(), &weights.shape)?;
         let ranking = self.ranking(weights.shape)?;
         self.device.launch_prune24_into(weights, ranking, &mut out.0)
     }
@@ -107,32 +108,21 @@ impl<'a, T: Element, D: Sparse24Ops> Prune24<'a, T, D> {
             By::Magnitude => Ranking::Magnitude,
             By::ColumnScales(scales) => {
                 let layout = scales.layout();
-                check_shape("column_scales", layout.shape(), [k])?;
+                check_shape("column_scales", layout.shape(), &[k])?;
                 let at = Placement::new(layout.offset(), [1, 1, k], [0, 0, layout.strides()[0]]);
                 Ranking::ColumnScales(Operand { memory: scales.memory(), at })
             }
             By::Scores(scores) => {
-                check_shape("scores", scores.layout().shape(), [n, k])?;
+                check_shape("scores", scores.layout().shape(), &[n, k])?;
                 Ranking::Scores(Matrix::new("scores", scores)?.elements)
             }
             By::Mask(mask) => {
-                check_shape("mask", mask.layout().shape(), [n, k])?;
+                check_shape("mask", mask.layout().shape(), &[n, k])?;
                 check_uncrowded(self.device, "mask", mask)?;
                 Ranking::Mask(Matrix::new("mask", mask)?.elements)
             }
         })
     }
-}
-
-pub(crate) fn check_shape<const RANK: usize>(
-    operand: &'static str,
-    found: &[usize],
-    expected: [usize; RANK],
-) -> Result<()> {
-    if found == expected {
-        return Ok(());
-    }
-    Err(Error::invalid(operand, format_args!("shape {found:?}"), format_args!("{expected:?}")))
 }
 
 /// Fails if a group has over two non-zeros. Waits.

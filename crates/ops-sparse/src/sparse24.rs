@@ -2,8 +2,9 @@ use std::fmt;
 
 use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Packed, Ranking, Sparse24Ops};
 use sparsefuse_core::{Element, Result, Shape, Tensor, View, ViewMut, Weights};
+use sparsefuse_ops_gemm::epilogue::check_shape;
 
-use crate::prune24::{check_shape, check_uncrowded};
+use crate::prune24::check_uncrowded;
 use crate::{Prune24, Sparse24Matrix};
 
 /// `[N, K]` weights on a device that keep two of every four values along K.
@@ -102,7 +103,7 @@ pub trait Sparse24Ext: Sparse24Ops {
         out: &mut Sparse24<T, Self>,
     ) -> Result<()> {
         let weights = Matrix::new("weights", weights.into())?;
-        check_shape("out", &out.shape(), weights.shape)?;
+        check_shape("out", &out.shape(), &weights.shape)?;
         self.launch_prune24_into(weights, Ranking::Unchanged, &mut out.0)
     }
 
@@ -138,7 +139,7 @@ pub trait Sparse24Ext: Sparse24Ops {
         out: impl Into<ViewMut<'o, T, Self>>,
     ) -> Result<()> {
         let out = MatrixMut::new("out", out.into())?;
-        check_shape("out", &out.shape, weights.shape())?;
+        check_shape("out", &out.shape, &weights.shape())?;
         self.launch_decompress24(&weights.0, out)
     }
 
