@@ -86,7 +86,9 @@ pub fn register(group: &mut Group, subjects: &Subjects) {
         for &(name, test) in TESTS {
             add(format!("spgemm::{name}"), Cost::Light, test);
         }
-        add("brief::spgemm".into(), Cost::Heavy, row_classes::brief);
+        for (name, test) in row_classes::BRIEF {
+            add(format!("brief::spgemm::{name}"), Cost::Heavy, test);
+        }
         for (name, test, cost, _) in LARGE.iter().filter(|test| test.3.contains(&typed.dtype)) {
             add(format!("large::spgemm::{name}"), *cost, *test);
         }

@@ -7,7 +7,7 @@ use super::calls::{Call, filtered};
 use super::filters::mask_for;
 use super::matrices::{Sparse, random_columns};
 use super::subject::Options;
-use super::{LEAST_BUDGET, Products, plans};
+use super::{LEAST_BUDGET, Products, Test, plans};
 
 const WIDEST: usize = u32::MAX as usize;
 
@@ -66,22 +66,33 @@ pub fn dominant(products: &mut Products) {
     products.check(&Sparse::from_rows(3, [vec![1], vec![0, 1, 2]]), &b);
 }
 
-/// Reaches every kernel with few rows, for tools that slow them a hundredfold.
-pub fn brief(products: &mut Products) {
-    let with = |algorithm| Options { algorithm, ..Options::default() };
-    // Entries in a row of A, entries in a row of B, and the width.
-    let short = [3, 12, 25, 50, 100, 200, 400].map(|terms| [terms, 4, 500_000]);
-    let long = [[12, 4, WIDEST], [900, 4, WIDEST], [300, 70, 3000], [9, 3000, 400_000]];
-    let hashed = [[20, 20, 100], [30, 30, 200], [40, 50, 3000]];
-    let chosen = short.into_iter().chain(long).map(|class| (class, with(Algorithm::Auto)));
-    for ([terms, length, width], options) in
-        chosen.chain(hashed.map(|class| (class, with(Algorithm::Hash))))
-    {
+/// Together these reach every kernel with few rows, for tools that slow them a hundredfold.
+pub const BRIEF: [(&str, Test); 5] = [
+    ("short", |products| {
+        let classes = [3, 12, 25, 50, 100, 200, 400].map(|terms| [terms, 4, 500_000]);
+        check_classes(products, &classes, Algorithm::Auto);
+    }),
+    ("long", |products| {
+        let classes = [[12, 4, WIDEST], [900, 4, WIDEST], [300, 70, 3000], [9, 3000, 400_000]];
+        check_classes(products, &classes, Algorithm::Auto);
+    }),
+    ("hashed", |products| {
+        check_classes(products, &[[20, 20, 100], [30, 30, 200], [40, 50, 3000]], Algorithm::Hash);
+    }),
+    ("giant", |products| check_calls(products, long_terms(14_000, 200_000), &[cramped()], false)),
+    ("transposed", transposed),
+];
+
+/// A class is the entries in a row of A, the entries in a row of B, and the width.
+fn check_classes(products: &mut Products, classes: &[[usize; 3]], algorithm: Algorithm) {
+    for &[terms, length, width] in classes {
         let b = Sparse::from_rows(width, (0..terms).map(|_| random_columns(width, length)));
+        let options = Options { algorithm, ..Options::default() };
         check_calls(products, [Sparse::ones([2, terms]), b], &[options], false);
     }
-    // Two batches of the sort for giant rows.
-    check_calls(products, long_terms(14_000, 200_000), &[cramped()], false);
+}
+
+fn transposed(products: &mut Products) {
     for height in [50, 200, 2000, 3000] {
         let (a, b) = (Sparse::ones([2, height]), Sparse::ones([height, 2]));
         let call = Call { transposed: [true; 4], ..Call::new(&a, &b) };
