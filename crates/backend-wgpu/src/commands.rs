@@ -12,7 +12,7 @@ use crate::device::{Gpu, lock};
 /// Each dispatch has this much of one uniform buffer for its `Params`.
 const PARAMS_WORDS: usize = BINDING_ALIGNMENT / 4;
 /// An idle device is handed work early. Later batches grow with the work that it may have to go on
-/// with, and slowly, since it must not finish one before the host has gathered the next.
+/// with: each submit leaves it idle briefly, but so does a batch that the host is still gathering.
 const FIRST_BATCH: usize = 8;
 const LARGEST_BATCH: usize = 128;
 /// The workgroup size of shaders that give each thread its own item.
@@ -120,7 +120,7 @@ impl<'a> Dispatch<'a> {
         commands.params.resize(first + PARAMS_WORDS, 0);
         commands.list.push(Command::Dispatch { pipeline: pipeline.pipeline, bindings, grid });
         commands.work = commands.work.saturating_add(self.work);
-        let batch = (FIRST_BATCH + commands.backlog / 4).min(LARGEST_BATCH);
+        let batch = (FIRST_BATCH + commands.backlog / 2).min(LARGEST_BATCH);
         if commands.params.len() >= batch * PARAMS_WORDS || commands.work >= gpu.can.dispatch_work {
             commands.submit(gpu)?;
         }

@@ -140,7 +140,8 @@ fn cycles(
     let column = gathering + sums * sum_bytes / 4.0 / costs.rate;
     let tile = turns * tiling.turn_k as f64 * column + sums * costs.finishing;
     let arithmetic = groups * tiling.teams as f64 * tile;
-    let waits = (groups / costs.resident).ceil() * (turns * costs.waits[0] + costs.waits[1]);
+    let turn_wait = costs.waits[0] + gathering * (tiling.teams * tiling.turn_k) as f64;
+    let waits = (groups / costs.resident).ceil() * (turns * turn_wait + costs.waits[1]);
 
     let pass = |bytes: f64| bytes / BYTES_PER_CYCLE / cores;
     let factor_bytes = |rows: f64| batches as f64 * rows * problem.k as f64 * size;
