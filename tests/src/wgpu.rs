@@ -56,10 +56,11 @@ const CRAMPED_PARTS: &[&str] = &[
 const SPECIALISED_PARTS: &[&str] =
     &["gemm::strides::f16", "gemm::epilogues::f16", "gemm::tiles::f32", "gemm24::few_tokens::f16"];
 
-fn spare_software(tests: &mut Tests<Wgpu>, parts: &'static [&'static str]) {
-    if !tests.device().is_hardware() {
-        tests.by_default_only(parts);
-    }
+fn suit_adapter(tests: &mut Tests<Wgpu>, parts: &'static [&'static str]) {
+    match tests.device().is_hardware() {
+        true => tests.force_at_once(),
+        false => tests.by_default_only(parts),
+    };
 }
 
 fn memory_in_use(dev: &Wgpu) -> Result<usize> {
@@ -70,7 +71,7 @@ fn memory_in_use(dev: &Wgpu) -> Result<usize> {
 
 pub fn register(suite: &mut Suite) {
     if let Some(mut tests) = suite.open("wgpu", Wgpu::new) {
-        spare_software(&mut tests, FULL_PARTS);
+        suit_adapter(&mut tests, FULL_PARTS);
         tests.all().limits().threads(memory_in_use);
         tests.add("api::adopted", adopted);
         tests.add("api::one_arena", one_arena);
@@ -90,7 +91,7 @@ pub fn register(suite: &mut Suite) {
         always_specialise: false,
     };
     if let Some(mut tests) = suite.open("wgpu-plain", || Wgpu::with_options(&plain)) {
-        spare_software(&mut tests, PLAIN_PARTS);
+        suit_adapter(&mut tests, PLAIN_PARTS);
         tests.memory().matmul_forcing(&["stream", "tiled-large"]).spgemm().csr();
         tests.add("api::many_workgroups", many_workgroups);
     }
@@ -99,7 +100,7 @@ pub fn register(suite: &mut Suite) {
     let limits = Limits { max_storage_buffer_binding_size: 1 << 17, ..Limits::default() };
     let cramped = WgpuOptions { limits: Some(limits), ..WgpuOptions::default() };
     if let Some(mut tests) = suite.open("wgpu-cramped", || Wgpu::with_options(&cramped)) {
-        spare_software(&mut tests, CRAMPED_PARTS);
+        suit_adapter(&mut tests, CRAMPED_PARTS);
         tests.matmul_forcing(&[]).backward().csr().add("api::spgemm_windows", spgemm_windows);
     }
 

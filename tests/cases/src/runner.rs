@@ -66,7 +66,7 @@ impl Suite {
                     eprintln!("{name}: {}", device.name());
                 }
                 let group = Group::new(name, required, &mut self.trials);
-                Some(Tests { group, device, reopen: None })
+                Some(Tests { group, device, reopen: None, forces_at_once: false })
             }
             Err(error @ Error::NoDevice(_)) if !required => {
                 let skip = move || Ok(Completion::ignored_with(error));
@@ -128,12 +128,19 @@ pub struct Tests<'a, D> {
     group: Group<'a>,
     device: D,
     reopen: Option<fn() -> Result<D>>,
+    forces_at_once: bool,
 }
 
 impl<D: Device> Tests<'_, D> {
     /// Gives each forced kernel a device of its own, so that they do not all wait on one queue.
     pub fn force_kernels_on(&mut self, reopen: fn() -> Result<D>) -> &mut Self {
         self.reopen = Some(reopen);
+        self
+    }
+
+    /// Forces each kernel in all types and forms at once, for a device whose time goes to compiling.
+    pub fn force_at_once(&mut self) -> &mut Self {
+        self.forces_at_once = true;
         self
     }
 
@@ -182,11 +189,11 @@ impl<D: Device> Tests<'_, D> {
         {
             let sequence = Arc::new(sequence);
             for kernel in kernels.iter().copied() {
-                let (shared, reopen, sequence) =
-                    (self.device.clone(), self.reopen, sequence.clone());
+                let (shared, reopen, at_once, sequence) =
+                    (self.device.clone(), self.reopen, self.forces_at_once, sequence.clone());
                 let body = move |report: &mut Report| {
                     let device = reopen.map_or(Ok(shared), |reopen| reopen())?;
-                    sequence.force(kernel, &matmul::subjects(&device), report);
+                    sequence.force(kernel, &matmul::subjects(&device), at_once, report);
                     Ok(None)
                 };
                 self.group.add(&format!("{family}::{kernel}"), cost, Box::new(body));

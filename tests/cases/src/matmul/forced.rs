@@ -48,14 +48,21 @@ impl Sequence {
         self.prepared.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone()
     }
 
-    pub fn force(&self, kernel: &'static str, subjects: &Subjects, report: &mut Report) {
+    /// With `at_once`, each type and form has a thread.
+    pub fn force(
+        &self,
+        kernel: &'static str,
+        subjects: &Subjects,
+        at_once: bool,
+        report: &mut Report,
+    ) {
         let mut turns: Vec<_> =
-            subjects.iter().flat_map(|typed| FORMS.map(|(_, form)| (typed, form))).collect();
+            subjects.iter().flat_map(|typed| FORMS.map(|(_, form)| (&**typed, form))).collect();
         turns.retain(|(typed, form)| (self.includes)(typed.dtype, *form));
         // Kernels that start in different places do not wait for each other's references.
         let start = kernel.bytes().map(usize::from).sum::<usize>() % turns.len();
         turns.rotate_left(start);
-        for (typed, form) in turns {
+        let take_turn = |(typed, form), report: &mut Report| {
             let before = report.checks();
             let mut products = Products {
                 kernel: Some(kernel),
@@ -71,6 +78,16 @@ impl Sequence {
             if products.report.checks() > before {
                 self.tests[1..].iter().for_each(|test| test(&mut products));
             }
+        };
+        if !at_once {
+            return turns.into_iter().for_each(|turn| take_turn(turn, report));
         }
+        let mut parts: Vec<_> = turns.iter().map(|_| Report::new(report.name().into())).collect();
+        std::thread::scope(|scope| {
+            for (turn, part) in turns.into_iter().zip(&mut parts) {
+                scope.spawn(move || take_turn(turn, part));
+            }
+        });
+        parts.into_iter().for_each(|part| report.absorb(part));
     }
 }
