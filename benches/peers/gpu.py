@@ -11,6 +11,7 @@ import spmm
 import surroundings
 from harness import (
     BYTES,
+    TENFOLD,
     Run,
     Shape,
     build,
@@ -41,6 +42,11 @@ UNTUNED_SPARSE24 = [(m, 18944, 3584) for m in (3, 48, 720)] + [(m, 3072, 8192) f
 WGPU_LARGE, UNTUNED_WGPU_LARGE = [(4096, 4096, 4096)], [(3000, 5120, 2048)]
 WGPU_FEW_TOKENS = [(m, n, k) for n, k in WEIGHTS[:2] for m in (1, 4, 8, 16)]
 UNTUNED_WGPU_FEW_TOKENS = [(4, 11008, 4096)]
+# Two are only sevenfold, so that their results' values fit a buffer of 4 GiB.
+WGPU_TENFOLD = TENFOLD | {
+    "uniform-1M-8": TENFOLD["uniform-1M-8"] | {"rows": 7 << 20},
+    "rmat-16-8": TENFOLD["rmat-16-8"] | {"per_row": 8},
+}
 
 
 def cublas(run: Run, dtype: str, shape: Shape) -> dict[str, Timing]:
@@ -241,7 +247,7 @@ def scratch(run: Run) -> None:
 
 def growth(run: Run) -> None:
     for device in run.options.devices:
-        tenfold_growth(run, device)
+        tenfold_growth(run, device, WGPU_TENFOLD if device == "wgpu" else TENFOLD)
 
 
 def top_k(run: Run) -> None:

@@ -234,13 +234,13 @@ def peak_scratch(run: Run, device: str) -> None:
         run.report.record([target], f"{device} scratch {name}", ratio, details, untuned)
 
 
-def tenfold_growth(run: Run, device: str) -> None:
+def tenfold_growth(run: Run, device: str, tenfold: Mapping[str, Source] = TENFOLD) -> None:
     """Work is products plus entries. A cost of rows x columns would make the ratio 0.1."""
     speed = Target(f"{device} work per second, tenfold / listed size", each=0.5)
     memory = Target(f"{device} scratch allowed / used, tenfold", each=1.0)
-    for name, family, _ in run.select(lambda family: f"{device} tenfold {family}", list(TENFOLD)):
+    for name, family, _ in run.select(lambda family: f"{device} tenfold {family}", list(tenfold)):
         try:
-            sources = FAMILIES[family], TENFOLD[family]
+            sources = FAMILIES[family], tenfold[family]
             small, large = (run.ours[device].ask("growth", source=source) for source in sources)
         except (OSError, RuntimeError) as error:
             run.report.failures += 1
