@@ -23,6 +23,14 @@ DEVICE void pin(const Item*& address) {
     __builtin_assume(__isGlobal(address));
 }
 
+// Has the block ask for `count` items, a line to a thread. It is safe before an earlier kernel
+// ends.
+template <class Item>
+DEVICE void prefetch(const Item* items, u32 count) {
+    const u32 index = threadIdx.x * (128 / sizeof(Item));
+    if (index < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(items + index));
+}
+
 // A thread's neighbouring columns, which move as one.
 template <class T, int WIDTH>
 struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
@@ -31,6 +39,19 @@ struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
 
 template <class T, int WIDTH>
 using Sums = Pack<Accumulator<T>, WIDTH>;
+
+// Adds `part(index)` for every `step`th index of `from..to`, with several loads in flight.
+template <int TOGETHER, class Sum, int WIDTH, class Part>
+DEVICE void add_parts(Pack<Sum, WIDTH>& sums, u32 from, u32 to, u32 step, Part part) {
+#pragma unroll 1
+    for (; from < to; from += TOGETHER * step) {
+        Pack<Sum, WIDTH> parts[TOGETHER] = {};
+        each_of<1, TOGETHER>([&](int, int i) {
+            if (from + i * step < to) parts[i] = part(from + i * step);
+        });
+        each_of<TOGETHER, WIDTH>([&](int i, int j) { sums.values[j] += parts[i].values[j]; });
+    }
+}
 
 template <class T, int WIDTH>
 DEVICE Pack<T, WIDTH>& pack_at(const Strided& matrix, u32 row, u32 column) {
@@ -66,18 +87,15 @@ DEVICE void finish(const Product& p, Sums<T, WIDTH> sums, u32 row, u32 column) {
         each(bias, [&](int i, int j, auto value) {
             values[i][j] = scaled<T>(epilogue, sums.values[j], value);
         });
-        const auto add_c_and_call = [&](auto visit) {
-            each(c, visit);
-            if (epilogue.activation <= RELU) return;
-            each_of<1, WIDTH>([&](int i, int j) {
-                values[i][j] = activated<std::conditional_t<sizeof(T) == 2, f16, T>>(
-                    epilogue.activation, values[i][j]);
-            });
+        // The 16-bit types have the same activations.
+        using Alike = std::conditional_t<sizeof(T) == 2, f16, T>;
+        const auto activate = [&](Accumulator<T> value) {
+            if (epilogue.activation > RELU) return activated<Alike>(epilogue.activation, value);
+            return epilogue.activation == RELU && value < 0 ? 0 : value;
         };
-        Epilogue inlined = epilogue;
-        inlined.activation = epilogue.activation == RELU ? RELU : NONE;
         finish_values<T>(
-            inlined, values, add_c_and_call, [](auto) {}, [&](auto visit) { each(last, visit); });
+            epilogue, values, [&](auto visit) { each(c, visit); }, [](auto) {},
+            [&](auto visit) { each(last, visit); }, activate);
         each_of<1, WIDTH>([&](int i, int j) { pack.values[j] = narrow<T>(values[i][j]); });
     }
     pack_at<T, WIDTH>(epilogue.out, row, column) = pack;
@@ -146,12 +164,8 @@ struct StagedProducts {
     }
 
     DEVICE void add(Sums<T, 1>& sums, Run run, Columns<T, 1>) const {
-#pragma unroll 1
-        for (u32 done = 0; done < run.count; done += 4) {
-            each_of<1, 4>([&](int, int i) {
-                if (done + i < run.count) sums.values[0] += products[slot(run[done + i])];
-            });
-        }
+        add_parts<4>(sums, 0, run.count, 1,
+                     [&](u32 index) { return Sums<T, 1>{products[slot(run[index])]}; });
     }
 };
 
@@ -195,11 +209,16 @@ struct StagedEntries {
 template <class T, class Staged>
 DEVICE void multiply(const Product& p) {
     constexpr int WIDTH = Staged::WIDTH, CAPACITY = Staged::CAPACITY;
-    constexpr int CHUNKS_TOGETHER = Staged::IS_VECTOR ? 4 : 1;
-    __shared__ Staged staged;
-    __shared__ Sums<T, WIDTH> chunk_sums[THREADS];
-    // Where each row starts among the tile's entries.
-    __shared__ u16 starts[CAPACITY + 2];
+    constexpr int CHUNKS_TOGETHER = sizeof(Sums<T, WIDTH>) > 16 ? 2 : 4;
+    __shared__ struct Shared {
+        Staged staged;
+        Sums<T, WIDTH> chunk_sums[THREADS];
+        // Where each row starts among the tile's entries.
+        u16 starts[CAPACITY + 2];
+    } shared;
+    // Hidden, or the compiler would read a slow special register for this address in every loop.
+    auto& [staged, chunk_sums, starts] =
+        *static_cast<Shared*>(__cvta_shared_to_generic(opaque(shared_address(&shared))));
 
     // The pattern never changes, so it loads while the previous kernel drains.
     if (!p.planned) wait_for_earlier_kernels();
@@ -216,6 +235,8 @@ DEVICE void multiply(const Product& p) {
     const Share<CAPACITY> share = {from.entry + threadIdx.x, int(entries - threadIdx.x)};
     u32 columns[Staged::MOST];
     share.load(columns, p.a.columns);
+    // With one column the matrix is most of the traffic, and this would push x out of L2.
+    if (!Staged::IS_VECTOR) prefetch(reinterpret_cast<const T*>(p.a.values) + from.entry, entries);
     bool has_long_row = false;
     // Only the first and last rows leave the tile, so the low words of the offsets will do.
     const u32* offsets = reinterpret_cast<const u32*>(p.a.offsets + from.mark.row);
@@ -260,13 +281,8 @@ DEVICE void multiply(const Product& p) {
             const u32 first = (start + chunk_size - 1) >> chunk_bits;
             const u32 end = (start + length) >> chunk_bits, gap = (end - first) << chunk_bits;
             loose = {start, length - gap, (first << chunk_bits) - start, gap};
-#pragma unroll 1
-            for (u32 chunk = first; chunk < end; chunk += CHUNKS_TOGETHER) {
-                each_of<CHUNKS_TOGETHER, WIDTH>([&](int i, int j) {
-                    if (chunk + i < end)
-                        sums.values[j] += chunk_sums[(chunk + i) * lanes + lane].values[j];
-                });
-            }
+            add_parts<CHUNKS_TOGETHER>(sums, first * lanes + lane, end * lanes, lanes,
+                                       [&](u32 index) { return chunk_sums[index]; });
         }
         staged.add(sums, loose, x);
         const bool continues = row == 0 && from.splits_row();
@@ -292,12 +308,14 @@ DEVICE void join(const Product& p) {
 
     const u32 group = threadIdx.x % 32 >> p.lane_bits, first = first_item / p.tile_items;
     const u32 column = blockIdx.y * lanes + (threadIdx.x & (lanes - 1));
-    const auto* parts = reinterpret_cast<const Accumulator<T>*>(p.partial_sums) + column;
-    Accumulator<T> sum = 0;
-#pragma unroll 4
-    for (u32 part = first + group; part <= tile && column < p.n; part += 32 >> p.lane_bits) {
-        sum += parts[(2 * u64(part) + (part == first)) * p.n];
+    const auto* parts = reinterpret_cast<const Sums<T, 1>*>(p.partial_sums) + column;
+    Sums<T, 1> sums = {};
+    if (column < p.n) {
+        if (group == 0) sums = parts[(2 * u64(first) + 1) * p.n];
+        add_parts<16>(sums, first + 1 + group, tile + 1, 32 >> p.lane_bits,
+                      [&](u32 part) { return parts[u64(part) * (2 * p.n)]; });
     }
+    Accumulator<T> sum = sums.values[0];
 #pragma unroll 1
     for (u32 reach = lanes; reach < 32; reach *= 2) sum += __shfl_xor_sync(~0u, sum, reach);
     if (group == 0 && column < p.n) finish<T, 1>(p, {sum}, boundary.mark.row, column);

@@ -25,6 +25,8 @@ pub struct Rows {
     pub count: usize,
     /// Each of the rows once, if they are not to be taken as stored.
     pub order: Option<*const [u8]>,
+    /// Whether the matrix is too large for the cache, and worth prefetching.
+    pub streams: bool,
     pub columns: *const u32,
     pub values: *const u8,
     /// For several columns, its rows are contiguous.
@@ -171,7 +173,8 @@ impl<S: Sums, const PACKED: bool> Routine for Sum<S, PACKED> {
     #[inline(always)]
     unsafe fn run(&rows: &Rows) {
         // A copy, which the stores cannot alias.
-        let rows @ &Rows { offsets, count, order, columns, values, width, sums, .. } = &rows;
+        let rows @ &Rows { offsets, count, order, streams, columns, values, width, sums, .. } =
+            &rows;
         // SAFETY: `Rows` promises these offsets, their entries and the sums.
         unsafe {
             let offset = |row: usize| offsets.add(row).read() as usize;
@@ -185,8 +188,10 @@ impl<S: Sums, const PACKED: bool> Routine for Sum<S, PACKED> {
                 let mut ahead = offset(count);
                 for &row in &*order {
                     let (start, end) = (offset(row.into()), offset(usize::from(row) + 1));
-                    prefetch(ahead);
-                    simd::prefetch(values.wrapping_add((ahead + 8) * S::SIZE));
+                    if streams {
+                        prefetch(ahead);
+                        simd::prefetch(values.wrapping_add(ahead * S::SIZE + simd::LINE));
+                    }
                     ahead += end - start;
                     Self::row(rows, start, end).store(sums.at(row.into(), 0), width);
                 }
@@ -194,7 +199,9 @@ impl<S: Sums, const PACKED: bool> Routine for Sum<S, PACKED> {
             }
             for row in 0..count {
                 let end = offset(row + 1);
-                prefetch(start + AHEAD);
+                if streams {
+                    prefetch(start + AHEAD);
+                }
                 Self::row(rows, start, end).store(sums.at(row, 0), width);
                 start = end;
             }

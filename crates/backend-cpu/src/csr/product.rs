@@ -23,8 +23,12 @@ const STRIP_LINES: usize = 8;
 /// A row is cut into pieces of at least this many entries, and at most [`MOST_PIECES`].
 const PIECE_ENTRIES: usize = 8 << 10;
 const MOST_PIECES: usize = SUM_LINES / STRIP_LINES;
-/// Tasks are short enough for the last ones to end together.
+/// Several tasks for each thread let them end together. But finding a task takes two searches, and
+/// one that another thread takes over is not in that thread's cache.
 const TASKS_PER_WORKER: usize = 8;
+const TASK_CYCLES: usize = 40_000;
+/// A thread's share of a matrix stays in its own cache up to this size.
+const CACHED_BYTES: usize = 1 << 20;
 
 /// An [`Spmm`]. Its grids are valid while the call that it was made from is borrowed.
 pub struct Product<'a> {
@@ -53,8 +57,8 @@ impl<'a> Product<'a> {
         let epilogue = &call.epilogue;
         Self {
             offsets: offsets_of(call.a.pattern()),
-            columns: call.a.columns,
-            values: bytemuck::cast_slice(call.a.values),
+            columns: &call.a.columns[..call.a.nnz],
+            values: bytemuck::cast_slice(&call.a.values[..call.a.nnz]),
             order: call.plan,
             n: call.n,
             x: term(&call.x).grid,
@@ -77,8 +81,11 @@ impl<'a> Product<'a> {
     pub unsafe fn multiply(&self) {
         let rows = self.offsets.len() - 1;
         let items = rows + self.offsets[rows] as usize;
-        let team = self.team(items, self.n);
-        let tasks = if team.workers > 1 { team.workers * TASKS_PER_WORKER } else { 1 };
+        let team = Team::new(self.cycles(items, self.n));
+        let each =
+            (self.cycles(items, self.n) / TASK_CYCLES / team.workers).clamp(1, TASKS_PER_WORKER);
+        let tasks = if team.workers > 1 { team.workers * each } else { 1 };
+        let streams = self.values.len() + size_of_val(self.columns) > CACHED_BYTES * team.workers;
         team.run(tasks, &|_, task| {
             let [mut row, end] =
                 [task, task + 1].map(|task| self.row_at(task * items.div_ceil(tasks)));
@@ -86,15 +93,15 @@ impl<'a> Product<'a> {
                 let block = row..end.min((row + 1).next_multiple_of(BLOCK_ROWS));
                 row = block.end;
                 // SAFETY: the caller's promises carry over, and tasks have separate rows.
-                unsafe { self.multiply_block(block) };
+                unsafe { self.multiply_block(block, streams) };
             }
         });
     }
 
-    fn team(&self, items: usize, columns: usize) -> Team {
+    fn cycles(&self, items: usize, columns: usize) -> usize {
         let steps =
             if self.is_by_column() { columns } else { columns.div_ceil(self.kernels.lanes) };
-        Team::new(items.saturating_mul(1 + steps))
+        items.saturating_mul(1 + steps)
     }
 
     /// The row at which a task starts if it should start at `item`.
@@ -139,7 +146,7 @@ impl<'a> Product<'a> {
             && (self.is_by_column() || out.grid.column == size)
     }
 
-    unsafe fn multiply_block(&self, block: Range<usize>) {
+    unsafe fn multiply_block(&self, block: Range<usize>, streams: bool) {
         let entries =
             |rows: Range<usize>| (self.offsets[rows.end] - self.offsets[rows.start]) as usize;
         let is_giant = |row: &usize| entries(*row..row + 1) >= 2 * PIECE_ENTRIES;
@@ -148,17 +155,17 @@ impl<'a> Product<'a> {
         unsafe {
             if entries(block.clone()) >= 2 * PIECE_ENTRIES {
                 for row in block.clone().filter(is_giant) {
-                    self.multiply_rows(start..row);
+                    self.multiply_rows(start..row, streams);
                     self.multiply_giant(row);
                     start = row + 1;
                 }
             }
-            self.multiply_rows(start..block.end);
+            self.multiply_rows(start..block.end, streams);
         }
     }
 
     /// The rows lie in one block.
-    unsafe fn multiply_rows(&self, rows: Range<usize>) {
+    unsafe fn multiply_rows(&self, rows: Range<usize>, streams: bool) {
         let (mut lines, sum_size) = (Lines::<SUM_LINES>::new(), self.dense.sum_size());
         let is_bare = self.is_bare();
         // Every strip of a few rows comes before the next rows, while their entries and the lines of
@@ -177,7 +184,7 @@ impl<'a> Product<'a> {
                 };
                 // SAFETY: the caller's promises carry over, and the lines hold the widest strip.
                 unsafe {
-                    kernel(&Rows { order, ..self.rows(offsets, column, width, sums) });
+                    kernel(&Rows { order, streams, ..self.rows(offsets, column, width, sums) });
                     if !is_bare {
                         self.finish(sums, [rows.start, column], [rows.len(), width]);
                     }
@@ -195,7 +202,7 @@ impl<'a> Product<'a> {
         let mut column = 0;
         while column < self.n {
             let (kernel, width) = self.strip(column);
-            self.team(length as usize, width).run(pieces, &|_, piece| {
+            Team::new(self.cycles(length as usize, width)).run(pieces, &|_, piece| {
                 let ends =
                     [piece, piece + 1].map(|piece| start + length * piece as u64 / pieces as u64);
                 // SAFETY: a piece is a part of a valid row, and has its own lines.
@@ -218,6 +225,7 @@ impl<'a> Product<'a> {
             offsets: offsets.as_ptr(),
             count: offsets.len() - 1,
             order: None,
+            streams: false,
             columns: self.columns.as_ptr(),
             values: self.values.as_ptr(),
             x: self.x.from(0, column),

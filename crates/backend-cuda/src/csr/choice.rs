@@ -5,6 +5,8 @@ use super::THREADS;
 /// Tiles start at multiples of this many items.
 pub(super) const MARK_SPACING: usize = 64;
 
+const WARP: usize = 32;
+
 /// How the threads of a block read x.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Access {
@@ -47,18 +49,26 @@ impl Tiling {
         size: usize,
         multiprocessors: usize,
     ) -> Self {
+        // The capacities of `product.cuh`.
         let (capacity, width, most_lanes) = match access {
             Access::Vector => (2048, 1, 1),
-            Access::Strided => (1024, 1, 32),
-            Access::Aligned => (1024, 16 / size, 32),
+            Access::Strided => (1024, 1, WARP),
+            Access::Aligned => (1024, 16 / size, WARP),
         };
         let lanes = (n / width).min(most_lanes).next_power_of_two();
         let strip = lanes * width;
-        // Small matrices get small tiles, which still fill the device.
-        let tiles = (4 * multiprocessors).div_ceil(n.div_ceil(strip));
-        let tile_items = items.div_ceil(tiles).next_multiple_of(MARK_SPACING);
-        let tile_items = tile_items.clamp(128, capacity / 8 * 6);
-        let longest_whole = (capacity - tile_items).min((32 * THREADS / lanes).max(tile_items));
+        // A tile's set-up costs as much as hundreds of entries, so a small matrix gets one tile for
+        // each block that the device holds at once. Where a block takes only eight rows at a time,
+        // tiles of short rows last long, and smaller ones even that out.
+        let (per_multiprocessor, least, most) = match access {
+            Access::Vector => (5, 128, capacity / 8 * 7),
+            _ if lanes < WARP => (4, 128, capacity / 8 * 7),
+            _ => (16, 256, capacity / 2),
+        };
+        let tiles = (per_multiprocessor * multiprocessors).div_ceil(n.div_ceil(strip));
+        let tile_items = items.div_ceil(tiles).next_multiple_of(MARK_SPACING).clamp(least, most);
+        // Splitting a row costs a second launch, which is about 32 entries for each group.
+        let longest_whole = (32 * THREADS / lanes).max(tile_items).min(capacity - tile_items);
         Self { lanes, strip, tile_items, longest_whole }
     }
 }
