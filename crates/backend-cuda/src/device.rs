@@ -44,6 +44,15 @@ pub(crate) struct Facts {
     pub has_fast_f64: bool,
 }
 
+#[cfg(test)]
+pub(crate) const H100: Facts = Facts {
+    capability: (9, 0),
+    multiprocessors: 132,
+    shared_bytes: 227 << 10,
+    memory_bytes_per_second: 3_350_000_000_000,
+    has_fast_f64: true,
+};
+
 impl Cuda {
     /// Opens GPU number `ordinal` with a stream of its own, which graphs can capture.
     ///

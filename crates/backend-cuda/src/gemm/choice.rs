@@ -173,15 +173,9 @@ mod tests {
     use super::super::parameters::{Epilogue, Problem, Strided};
     use super::super::plan::Access;
     use super::*;
+    use crate::device::H100;
     use crate::workspace::COUNTERS;
 
-    const H100: Facts = Facts {
-        capability: (9, 0),
-        multiprocessors: 132,
-        shared_bytes: 227 << 10,
-        memory_bytes_per_second: 3_350_000_000_000,
-        has_fast_f64: true,
-    };
     const RTX_3060: Facts = Facts {
         capability: (8, 6),
         multiprocessors: 28,

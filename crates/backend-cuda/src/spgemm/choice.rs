@@ -73,18 +73,11 @@ pub(super) fn runs(
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const HOPPER: Facts = Facts {
-        capability: (9, 0),
-        multiprocessors: 132,
-        shared_bytes: 227 << 10,
-        memory_bytes_per_second: 1,
-        has_fast_f64: true,
-    };
+    use crate::device::H100;
 
     fn plan(rows: &[(&str, u32)], width: u32) -> Vec<(&'static str, u32, u32)> {
         let of = |kernel| rows.iter().find(|row| row.0 == kernel).map_or(0, |row| row.1);
-        let runs = runs(BINS.map(|bin| of(bin.kernel)), width, &HOPPER);
+        let runs = runs(BINS.map(|bin| of(bin.kernel)), width, &H100);
         runs.map(|run| (BINS[run.bin].kernel, run.start, run.rows)).collect()
     }
 
@@ -102,7 +95,7 @@ mod tests {
     #[test]
     fn bitmap_blocks_fit_the_device_and_shrink_with_their_threads() {
         for shared_bytes in [99 << 10, 163 << 10, 227 << 10] {
-            let bytes = block_bytes(&Facts { shared_bytes, ..HOPPER });
+            let bytes = block_bytes(&Facts { shared_bytes, ..H100 });
             assert!(bytes[0] + 1024 <= shared_bytes);
             assert!(bytes.iter().rev().is_sorted());
             // After 20 bytes a thread, half of the rest must hold the sums of one 64-column word.
