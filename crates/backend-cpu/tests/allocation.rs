@@ -54,7 +54,9 @@ fn check<T: Element>([m, n, k]: [usize; 3]) {
 #[test]
 fn small_products_allocate_nothing() {
     for dtype in DType::ALL {
-        for extents in [[8, 8, 8], [1, 100, 100], [17, 33, 29], [32, 32, 32]] {
+        // On NEON's two lanes of f64, 32 cubed takes long enough to be shared between threads.
+        let side = if dtype == DType::F64 && cfg!(target_arch = "aarch64") { 24 } else { 32 };
+        for extents in [[8, 8, 8], [1, 100, 100], [17, 33, 29], [side; 3]] {
             with_element!(dtype, T => check::<T>(extents));
         }
     }
