@@ -31,6 +31,21 @@ impl<T: Element, D: Device> Tensor<T, D> {
         Ok(Self { device: device.clone(), buffer, layout, count: layout.shape().count() })
     }
 
+    /// A tensor of unspecified values, for a call to fill.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let (x, mut y) = (dev.upload(&[3.0f32], [1, 1])?, Tensor::allocate(&dev, [1, 1])?);
+    /// dev.matmul(&x, &x).run_into(&mut y)?;
+    /// assert_eq!(y.to_vec()?, [9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn allocate(device: &D, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = Shape::new(shape.as_ref())?;
+        Self::from_buffer(device, device.allocate(shape.count())?, shape)
+    }
+
     /// Gives up the buffer, with no copy.
     ///
     /// ```

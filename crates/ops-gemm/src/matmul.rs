@@ -208,11 +208,7 @@ impl<'a, T: Element, D: GemmOps, O: Element> Matmul<'a, T, D, O> {
     /// ```
     pub fn run(&self) -> Result<Tensor<O, D>> {
         let shape = self.terms.check(Earlier::Nothing)?;
-        let mut out = Tensor::from_buffer(
-            self.terms.device,
-            self.terms.device.allocate(shape.count())?,
-            shape,
-        )?;
+        let mut out = Tensor::allocate(self.terms.device, shape)?;
         self.terms.describe(&shape, out.view_mut(), self.output, Earlier::Nothing, |call| {
             self.terms.device.launch_gemm(call)
         })?;

@@ -118,7 +118,7 @@ pub trait Sparse24Ext: Sparse24Ops {
     /// ```
     fn decompress24<T: Element>(&self, weights: &Sparse24<T, Self>) -> Result<Tensor<T, Self>> {
         let shape = Shape::new(&weights.shape())?;
-        let mut out = Tensor::from_buffer(self, self.allocate(shape.count())?, shape)?;
+        let mut out = Tensor::allocate(self, shape)?;
         self.decompress24_into(weights, &mut out)?;
         Ok(out)
     }

@@ -233,8 +233,8 @@ impl Checkpoint {
             }
             let first = rows.start * Shape::new(&shape)?.iter().skip(1).product::<usize>();
             shape.iter_mut().take(1).for_each(|extent| *extent = rows.len());
-            let len = shape.iter().product();
-            let mut tensor = Tensor::from_buffer(device, device.allocate(len)?, shape)?;
+            let mut tensor = Tensor::allocate(device, shape)?;
+            let len = tensor.shape().count();
             let step = CHUNK_BYTES / size_of::<T>();
             let mut buffer = zeroed::<T>(len.min(step))?;
             for start in (0..len).step_by(step) {

@@ -82,7 +82,7 @@ impl<'a, T: Element, D: Sparse24Ops + PointwiseOps> Gradient<'a, T, D> {
     /// ```
     pub fn run(&self) -> Result<Tensor<T, D>> {
         let (device, (_, shape)) = (&self.forward.device, self.check()?);
-        let mut out = Tensor::from_buffer(device, device.allocate(shape.count())?, shape)?;
+        let mut out = Tensor::allocate(device, shape)?;
         self.run_into(&mut out)?;
         Ok(out)
     }
@@ -183,7 +183,7 @@ impl<'a, T: Element, D: Sparse24Ops + PointwiseOps> Gradient<'a, T, D> {
 
 fn expand<T: Element, D: Sparse24Ops>(device: &D, packed: &D::Packed24<T>) -> Result<Tensor<T, D>> {
     let shape = Shape::new(&packed.shape())?;
-    let mut dense = Tensor::from_buffer(device, device.allocate(shape.count())?, shape)?;
+    let mut dense = Tensor::allocate(device, shape)?;
     device.launch_decompress24::<T>(packed, MatrixMut::new("b", dense.view_mut())?)?;
     Ok(dense)
 }

@@ -154,7 +154,7 @@ impl<T: Element, D: GemmOps + PointwiseOps> Matmul<'_, T, D> {
     pub fn run_saving(&self, saved: &mut Saved<T, D>) -> Result<Tensor<T, D>> {
         saved.forward = None;
         let (device, shape) = (self.terms.device, self.terms.check(Earlier::Nothing)?);
-        let mut out = Tensor::from_buffer(device, device.allocate(shape.count())?, shape)?;
+        let mut out = Tensor::allocate(device, shape)?;
         self.run_saving_into(saved, &mut out)?;
         Ok(out)
     }

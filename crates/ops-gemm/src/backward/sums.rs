@@ -19,7 +19,7 @@ pub(super) fn resize<T: Element, D: Device>(
     tensors.retain(|tensor| tensor.shape() == shape);
     tensors.truncate(count);
     while tensors.len() < count {
-        tensors.push(Tensor::from_buffer(device, device.allocate(shape.count())?, shape)?);
+        tensors.push(Tensor::allocate(device, shape)?);
     }
     Ok(())
 }

@@ -19,8 +19,7 @@ impl<'a, T: Element, D: CsrOps> Diagonal<'a, T, D> {
 
     /// Queues the copy into a new vector.
     pub fn run(&self) -> Result<Tensor<T, D>> {
-        let len = self.len();
-        let mut out = Tensor::from_buffer(self.device, self.device.allocate(len)?, [len])?;
+        let mut out = Tensor::allocate(self.device, [self.len()])?;
         self.run_into(&mut out)?;
         Ok(out)
     }

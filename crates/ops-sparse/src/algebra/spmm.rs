@@ -74,8 +74,7 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> Spmm<'a, T, D> {
     /// Queues the product into a new tensor.
     pub fn run(&self) -> Result<Tensor<T, D>> {
         let shape = self.check(Earlier::Nothing)?;
-        let mut out =
-            Tensor::from_buffer(self.device, self.device.allocate(shape.count())?, shape)?;
+        let mut out = Tensor::allocate(self.device, shape)?;
         self.run_into(&mut out)?;
         Ok(out)
     }
