@@ -1,5 +1,6 @@
-"""Times sparsefuse on the CPU beside OpenBLAS, MKL, GraphBLAS and SciPy."""
+"""Times sparsefuse on the CPU beside OpenBLAS, MKL, the gemm crate, GraphBLAS and SciPy."""
 
+import argparse
 import functools
 import os
 import tempfile
@@ -117,7 +118,7 @@ if __name__ == "__main__":
     }
     sections |= {"spmm": spmm.on_cpu} | surroundings.SECTIONS
     arguments = parser(__doc__, sections, rotate_mib=0)
-    arguments.add_argument("--gemm-crate", action="store_true", help="time the gemm crate too")
+    arguments.add_argument("--gemm-crate", action=argparse.BooleanOptionalAction, default=True)
     arguments.add_argument("--seed", type=int, default=1, help="of the products' untuned shapes")
     arguments.add_argument("--race-seconds", type=float, default=1, help="for each product")
     peers = ["MKL", "GraphBLAS", "SciPy"]

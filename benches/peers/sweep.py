@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 import os
 import statistics
 import sys
@@ -95,6 +96,29 @@ class Sweep:
             peers[name] = Timing(us and us * max(products / other_products, 1))
         return ours, peers
 
+    def confirmed(self, problem: Product | Sparse, retries: int) -> Timings | None:
+        """Times a problem again while it looks slow, since other work on a machine only adds time."""
+
+        def once() -> Timings | None:
+            return self.sparse(problem) if isinstance(problem, Sparse) else self.product(problem)
+
+        timed = once()
+        for _ in range(retries):
+            if not (timed and looks_slow(timed, SCALES[self.device]) and (again := once())):
+                break
+            peers = {name: faster(it, again[1].get(name, it)) for name, it in timed[1].items()}
+            timed = faster(timed[0], again[0]) if again[0].us else again[0], peers
+        return timed
+
+
+def looks_slow(timings: Timings, scale: Scale) -> bool:
+    ours, peers = timings[0].us, timings[1].values()
+    return any(ours and peer.us and peer.us < scale.least_ratio * ours for peer in peers)
+
+
+def faster(first: Timing, second: Timing) -> Timing:
+    return min(first, second, key=lambda timing: timing.us or math.inf)
+
 
 def main(options: argparse.Namespace) -> None:
     cpu_libraries.hurry(SAMPLES)
@@ -112,8 +136,7 @@ def main(options: argparse.Namespace) -> None:
         kind, problem = problems.draw(seed)
         if kind not in options.kinds:
             continue
-        timed = sweep.sparse(problem) if isinstance(problem, Sparse) else sweep.product(problem)
-        if timed:
+        if timed := sweep.confirmed(problem, options.retries):
             target = Target(f"{device} {kind}", each=SCALES[device].least_ratio)
             ratio = report.compare([target], f"{seed} {problem}  ", *timed)
             if ratio or timed[0].us is None:
@@ -140,6 +163,7 @@ if __name__ == "__main__":
     add("--kinds", nargs="+", choices=list(problems.KINDS), default=list(problems.KINDS))
     add("--only", nargs="+", type=int, metavar="NUMBER", help="run these problems")
     add("--work", type=float, default=1, help="scales the cap on one problem's work")
+    add("--retries", type=int, default=3, help="for a problem that is below its target")
     add("--worst", type=int, default=10, help="how many of each kind to list")
     add("--binary", type=Path, help="a built time-cases; by default cargo builds it")
     main(arguments.parse_args())
