@@ -2,8 +2,8 @@
 
 mod energy;
 mod layers;
-mod pipeline;
 mod plan;
+mod relay;
 mod report;
 
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use glob::Pattern;
 use sparsefuse::formats::safetensors::{Checkpoint, CheckpointWriter, Reader, Writer};
-use sparsefuse::{Backend, DType, Element, Layout, Sparse24Ext, with_element};
+use sparsefuse::{Backend, DType, Element, Layout, Sparse24Ext, Tensor, with_element};
 
 use self::energy::{Energy, sum_of_squares};
 use self::layers::{Layer, Role};
@@ -27,8 +27,19 @@ const BLOCK_ROWS_UNIT: usize = 16;
 /// Larger blocks are not prepared ahead, so that only one is in memory.
 const MAX_AHEAD_BYTES: usize = 8 * BLOCK_BYTES;
 
-/// What is left to do for one block, on the writing thread.
-type Job<'a> = Box<dyn FnOnce(&mut Writer) -> Result<Energy> + Send + 'a>;
+/// What the blocks take turns with.
+struct Output {
+    checkpoint: CheckpointWriter,
+    energies: Vec<Energy>,
+}
+
+impl Output {
+    fn writer(&mut self, step: &Step<'_>) -> Result<&mut Writer> {
+        self.checkpoint.shard(step.source.shard).context("no such shard")
+    }
+}
+
+type Turn<'a, 'o> = relay::Turn<'a, 'o, Output>;
 
 /// Some rows of a step's source, or all of a tensor that is copied.
 struct Block {
@@ -65,26 +76,34 @@ impl Args {
         let steps =
             plan::steps(self, &input, dtype).with_context(|| self.input.display().to_string())?;
         let shards = plan::shards(self, &input, &steps);
-        let mut output = CheckpointWriter::create(destination.path, &input, shards)?;
+        let checkpoint = CheckpointWriter::create(destination.path, &input, shards)?;
+        let mut output = Output { checkpoint, energies: vec![Energy::default(); steps.len()] };
 
         let blocks = self.blocks(&steps);
         let total = blocks.iter().map(|block| block.bytes as u64).sum();
         let counter = console::byte_counter(format!("pruning on {}", device.name()), Some(total));
-        let mut energies = vec![Energy::default(); steps.len()];
-        let prepare = |block: &Block| self.prepare(device, &input, &steps[block.step], block);
-        pipeline::run(
-            &blocks,
-            |block| (block.bytes <= MAX_AHEAD_BYTES).then(|| prepare(block)).transpose(),
-            |block, job| {
-                let writer =
-                    output.shard(steps[block.step].source.shard).context("no such shard")?;
-                energies[block.step] += job.map_or_else(|| prepare(block), Ok)?(writer)?;
-                counter.inc(block.bytes as u64);
-                Ok(())
-            },
-        )?;
-        let report = report::render(&steps, &energies, output.left_out(), destination.path);
-        output.finish()?;
+        relay::run(&blocks, &mut output, |block, turn| {
+            if block.bytes > MAX_AHEAD_BYTES {
+                turn.wait()?;
+            }
+            let step = &steps[block.step];
+            if let Role::Prune(layer) = step.role {
+                let rows = block.rows.clone();
+                let energy = with_element!(layer.dtype, T => {
+                    let dense = input.load_rows::<T, _>(device, &step.dense.name, rows)?;
+                    self.prune(dense, step, layer, turn)?
+                });
+                turn.wait()?.energies[block.step] += energy;
+            } else {
+                let source = &input.shards()[step.source.shard];
+                turn.wait()?.writer(step)?.copy(&step.dense.name, source)?;
+            }
+            counter.inc(block.bytes as u64);
+            Ok(())
+        })?;
+        let Output { checkpoint, energies } = output;
+        let report = report::render(&steps, &energies, checkpoint.left_out(), destination.path);
+        checkpoint.finish()?;
         drop(counter);
         destination.report(&report)
     }
@@ -110,33 +129,15 @@ impl Args {
         blocks
     }
 
-    fn prepare<'a>(
+    /// Prunes a block of a layer, and writes it in its turn.
+    fn prune<T: Element, D: Backend>(
         &self,
-        device: &'a impl Backend,
-        input: &'a Checkpoint,
-        step: &'a Step<'_>,
-        block: &Block,
-    ) -> Result<Job<'a>> {
-        let Role::Prune(layer) = step.role else {
-            return Ok(Box::new(move |writer| {
-                writer.copy(&step.dense.name, &input.shards()[step.source.shard])?;
-                Ok(Energy::default())
-            }));
-        };
-        with_element!(layer.dtype, T => self.prune::<T, _>(device, input, step, layer, block))
-    }
-
-    fn prune<'a, T: Element, D: Backend>(
-        &self,
-        device: &'a D,
-        input: &Checkpoint,
-        step: &'a Step<'_>,
+        mut dense: Tensor<T, D>,
+        step: &Step<'_>,
         Layer { features, .. }: Layer,
-        block: &Block,
-    ) -> Result<Job<'a>> {
-        let name = &step.dense.name;
-        let mut dense = input.load_rows::<T, D>(device, name, block.rows.clone())?;
-        let len = dense.shape().count();
+        turn: &mut Turn<'_, '_>,
+    ) -> Result<Energy> {
+        let (device, name, len) = (dense.device().clone(), &step.dense.name, dense.shape().count());
         let total = sum_of_squares(&device.read(dense.memory(), 0..len)?)?;
         let arrives_transposed = step.is_transposed() && !step.source.is_packed;
         let pruned =
@@ -145,10 +146,8 @@ impl Args {
             drop(dense);
             let rows = device.export24(&pruned)?;
             let kept = sum_of_squares(rows.values())?;
-            return Ok(Box::new(move |writer| {
-                writer.append_sparse24(name, features, &rows)?;
-                Ok(Energy { kept, total })
-            }));
+            turn.wait()?.writer(step)?.append_sparse24(name, features, &rows)?;
+            return Ok(Energy { kept, total });
         }
         if step.is_transposed() {
             let [n, k] = pruned.shape();
@@ -157,10 +156,9 @@ impl Args {
         } else {
             device.decompress24_into(&pruned, &mut dense)?;
         }
-        let kept = sum_of_squares(&device.read(dense.memory(), 0..len)?)?;
-        Ok(Box::new(move |writer| {
-            writer.append(name, &device.read(dense.memory(), 0..len)?)?;
-            Ok(Energy { kept, total })
-        }))
+        let values = device.read(dense.memory(), 0..len)?;
+        let kept = sum_of_squares(&values)?;
+        turn.wait()?.writer(step)?.append(name, &values)?;
+        Ok(Energy { kept, total })
     }
 }
