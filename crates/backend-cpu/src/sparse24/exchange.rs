@@ -41,8 +41,9 @@ pub fn import<const SIZE: usize>(
             let (byte, _) = layout.nibble_of(row, group);
             panel[byte..][..4].copy_from_slice(&to_positions(masks).to_le_bytes());
             let targets = panel[layout.values_of(group)..].chunks_exact_mut(layout.group_bytes());
-            for (pair, target) in values.chunks_exact(2 * SIZE).zip(targets) {
-                for (value, place) in pair.chunks_exact(SIZE).zip(places) {
+            let (pairs, _) = values.as_chunks::<SIZE>().0.as_chunks::<2>();
+            for (pair, target) in pairs.iter().zip(targets) {
+                for (value, place) in pair.iter().zip(places) {
                     target[place..][..SIZE].copy_from_slice(value);
                 }
             }
@@ -70,8 +71,9 @@ pub fn export<const SIZE: usize>(
             let used = u32::MAX >> (32 - 4 * (groups - group).min(GROUPS_PER_WORD));
             *masks = to_masks(bytemuck::pod_read_unaligned(&panel[byte..][..4])) & used;
             let sources = panel[layout.values_of(group)..].chunks_exact(layout.group_bytes());
-            for (pair, source) in values.chunks_exact_mut(2 * SIZE).zip(sources) {
-                for (value, place) in pair.chunks_exact_mut(SIZE).zip(places) {
+            let (pairs, _) = values.as_chunks_mut::<SIZE>().0.as_chunks_mut::<2>();
+            for (pair, source) in pairs.iter_mut().zip(sources) {
+                for (value, place) in pair.iter_mut().zip(places) {
                     value.copy_from_slice(&source[place..][..SIZE]);
                 }
             }
