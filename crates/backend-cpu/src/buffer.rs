@@ -17,9 +17,6 @@ use sparsefuse_core::{Error, Result};
 /// From this size on, zeroing a buffer costs more than taking one from the pool.
 const MIN_MAPPED_BYTES: usize = 64 << 10;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Below this, the allocator may hand out pages that are already mapped.
-#[cfg(target_os = "linux")]
-const ALWAYS_FRESH_BYTES: usize = 32 << 20;
 const MAX_IDLE_MAPPINGS: usize = 512;
 
 /// Values in CPU memory that start on a cache line. It dereferences to a slice.
@@ -198,21 +195,6 @@ impl Pool {
         }
         idle.push(mapping);
     }
-}
-
-/// An empty vector with room for `len` values. The pages of a large one are huge where Linux allows.
-pub(crate) fn vector_with_room<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::<T>::new();
-    values.try_reserve_exact(len).map_err(|_| Error::out_of_memory::<T>(len))?;
-    #[cfg(target_os = "linux")]
-    if len * size_of::<T>() >= ALWAYS_FRESH_BYTES {
-        let start = values.as_mut_ptr().cast::<u8>();
-        let skipped = start.align_offset(HUGE_PAGE_BYTES);
-        let bytes = len * size_of::<T>() - skipped;
-        // SAFETY: the range lies within the vector, and this advice changes no contents.
-        unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
-    }
-    Ok(values)
 }
 
 /// Fails if the system would not grant `bytes` at once. A system that overcommits grants buffers one

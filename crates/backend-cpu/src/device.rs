@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use sparsefuse_core::{Device, Error, Plain, Result};
 
-use crate::buffer::{CpuBuffer, Pool, vector_with_room};
+use crate::buffer::{CpuBuffer, Pool};
 
 const DEFAULT_POOL_BYTES: usize = 1 << 30;
 
@@ -86,7 +86,7 @@ impl Device for Cpu {
 
     fn download<T: Plain>(&self, memory: &[T], len: usize) -> Result<Vec<T>> {
         let values = self.read(memory, 0..len)?;
-        let mut copy = vector_with_room(len)?;
+        let mut copy = sparsefuse_pages::try_with_capacity(len)?;
         in_pieces(&mut copy.spare_capacity_mut()[..len], &values, |to, from| {
             to.write_copy_of_slice(from);
         });

@@ -322,7 +322,7 @@ impl Device for Cuda {
         range: Range<usize>,
     ) -> Result<Cow<'a, [T]>> {
         let offset = byte_offset(memory, range.start, range.end.wrapping_sub(range.start))?;
-        let mut values = staging::destination::<T>(range.len())?;
+        let mut values = sparsefuse_pages::try_with_capacity::<T>(range.len())?;
         let mut call = self.call()?;
         if call.is_capturing()? {
             return Err(Error::Unsupported("reading back in a graph capture".into()));

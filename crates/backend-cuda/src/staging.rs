@@ -21,22 +21,6 @@ const PIECE_BYTES: usize = 1 << 20;
 const LEAST_BYTES_PER_THREAD: usize = 2 << 20;
 const MOST_THREADS: usize = 8;
 
-/// An empty vector with room for `len` values. Faulting in its pages costs more than the copy does,
-/// so Linux is asked for huge ones.
-pub(crate) fn destination<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::<T>::new();
-    values.try_reserve_exact(len).map_err(|_| Error::out_of_memory::<T>(len))?;
-    #[cfg(target_os = "linux")]
-    if len * size_of::<T>() >= LEAST_BYTES {
-        let start = values.as_mut_ptr().cast::<u8>();
-        let skipped = start.align_offset(2 << 20);
-        let bytes = len * size_of::<T>() - skipped;
-        // SAFETY: the range starts within the vector, and this advice changes no contents.
-        unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
-    }
-    Ok(values)
-}
-
 /// A page-locked buffer of one piece, and the stream of the copies that use it.
 struct Slot {
     host: *mut u8,

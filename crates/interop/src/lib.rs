@@ -34,7 +34,7 @@ pub use from_faer::{AsFaer, ToFaer};
 pub use from_ndarray::{AsNdarray, ToNdarray};
 pub use sparse::{AsSparse, Export, Sparse, SparseIndex, SparseTarget};
 use sparsefuse_backend_cpu::Cpu;
-use sparsefuse_core::{Error, Result};
+use sparsefuse_pages::try_with_capacity;
 
 /// The conversion calls.
 pub mod prelude {
@@ -50,9 +50,3 @@ const LEAST_SHARED: usize = 1 << 16;
 
 /// Makes views, which then serve on any `Cpu`.
 static HOST: LazyLock<Cpu> = LazyLock::new(|| Cpu::with_pool_limit(0));
-
-fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| Error::out_of_memory::<T>(len))?;
-    Ok(values)
-}
