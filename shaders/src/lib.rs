@@ -98,6 +98,12 @@ sources! {
 
 impl Shader {
     /// Plain WGSL for these constants.
+    ///
+    /// ```
+    /// # use sparsefuse_shaders::Shader;
+    /// let source = Shader::Scan.source(&[("UNUSED", 3)]);
+    /// assert!(source.contains("const UNUSED = 3u;") && !source.contains("#include"));
+    /// ```
     pub fn source(self, constants: &[Constant]) -> String {
         expand(text(self.path()), constants)
     }

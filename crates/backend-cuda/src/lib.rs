@@ -1,8 +1,11 @@
 //! CUDA backend of sparsefuse, for Ampere and later. It needs a CUDA 12 driver and no toolkit.
 //!
-//! ```no_run
+//! ```
 //! use sparsefuse_backend_cuda::prelude::*;
 //!
+//! # if let Err(Error::NoDevice(why)) = Cuda::new(0) {
+//! #     return Ok(eprintln!("skipped: {why}"));
+//! # }
 //! let dev = Cuda::new(0)?;
 //! let x = dev.upload(&[1.0f32, 2.0, 3.0, 4.0], [2, 2])?;
 //! assert_eq!(x.to_vec()?, [1.0, 2.0, 3.0, 4.0]);

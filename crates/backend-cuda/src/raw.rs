@@ -31,11 +31,15 @@ impl Cuda {
     /// - A call's output shares no memory with its operands.
     /// - Nothing moves the `CudaSlice` out of a view, as the backends' own traits could.
     ///
-    /// ```no_run
-    /// use sparsefuse_backend_cuda::prelude::*;
-    ///
-    /// # let (x_address, y_address) = (0, 0);
-    /// let dev = Cuda::new(0)?;
+    /// ```
+    /// # use sparsefuse_backend_cuda::prelude::*;
+    /// # let dev = match Cuda::new(0) {
+    /// #     Err(Error::NoDevice(why)) => return Ok(eprintln!("skipped: {why}")),
+    /// #     dev => dev?,
+    /// # };
+    /// # use sparsefuse_backend_cuda::cudarc::driver::DevicePtr;
+    /// # let owners = [dev.zeros::<f32>([16])?, dev.zeros([16])?];
+    /// # let [x_address, y_address] = owners.each_ref().map(|owner| owner.memory().device_ptr(dev.stream()).0);
     /// // SAFETY: the owner keeps both buffers, and leaves them alone until the wait below.
     /// let (x, mut y) =
     ///     unsafe { (dev.borrow_raw::<f32>(x_address, 16)?, dev.borrow_raw(y_address, 16)?) };

@@ -1,8 +1,11 @@
 //! The wgpu backend of sparsefuse: WGSL kernels for any GPU that Vulkan, Metal or DirectX 12 reaches.
 //!
-//! ```no_run
+//! ```
 //! use sparsefuse_backend_wgpu::prelude::*;
 //!
+//! # if let Err(Error::NoDevice(why)) = Wgpu::new() {
+//! #     return Ok(eprintln!("skipped: {why}"));
+//! # }
 //! let dev = Wgpu::new()?;
 //! let x = dev.upload(&[1.0f32, 2.0], [1, 2])?;
 //! let w = dev.upload(&[3.0f32, 4.0], [1, 2])?;

@@ -15,11 +15,28 @@ pub struct Linear {
 
 impl Linear {
     /// A layer with no bias and no activation.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let x = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?; // the weights are [[1, -3]]
+    /// assert_eq!(Linear::new(weights).forward(&x)?.to_vec2::<f32>()?, [[-2.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn new(weights: Weights) -> Self {
         Self { weights, bias: None, activation: Activation::None }
     }
 
     /// Adds an `[out]` bias of the weights' type and device.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let x = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?; // the weights are [[1, -3]]
+    /// let layer = Linear::new(weights).with_bias(Tensor::new(&[10f32], &Device::Cpu)?)?;
+    /// assert_eq!(layer.forward(&x)?.to_vec2::<f32>()?, [[8.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn with_bias(self, bias: Tensor) -> Result<Self> {
         self.weights.check("bias", bias.dtype(), bias.device())?;
         let [outputs, _] = self.weights.shape();
@@ -30,27 +47,67 @@ impl Linear {
     }
 
     /// Applies `activation` after the bias.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let x = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?; // the weights are [[1, -3]]
+    /// let layer = Linear::new(weights).with_activation(Activation::Relu);
+    /// assert_eq!(layer.forward(&x)?.to_vec2::<f32>()?, [[0.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     #[must_use]
     pub fn with_activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
     }
 
     /// The weights.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let shape = weights.shape();
+    /// assert_eq!(Linear::new(weights).weights().shape(), shape);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn weights(&self) -> &Weights {
         &self.weights
     }
 
     /// The bias, if there is one.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// assert!(Linear::new(weights).bias().is_none());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
 
     /// The activation.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// assert_eq!(Linear::new(weights).activation(), Activation::None);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn activation(&self) -> Activation {
         self.activation
     }
 
     /// `forward(x) + residual`, in the same kernel. The residual broadcasts to the output.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let x = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?; // the weights are [[1, -3]]
+    /// let residual = Tensor::new(&[10f32], &Device::Cpu)?;
+    /// assert_eq!(Linear::new(weights).forward_add(&x, &residual)?.to_vec2::<f32>()?, [[8.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn forward_add(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         self.apply(x, None, Some(residual))
     }
@@ -96,6 +153,15 @@ pub struct Gated {
 impl Gated {
     /// The two have one shape, type and device, and are both dense or both 2:4. Only the gate may
     /// have an activation.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let up = Linear::new(weights);
+    /// let gate = up.clone().with_activation(Activation::Silu);
+    /// assert!(Gated::new(gate.clone(), up.clone()).is_ok() && Gated::new(up, gate).is_err());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn new(gate: Linear, up: Linear) -> Result<Self> {
         let (first, second) = (&gate.weights, &up.weights);
         first.check("up", second.dtype(), second.device())?;
@@ -109,6 +175,16 @@ impl Gated {
     }
 
     /// `forward(x) + residual`, in the same kernel. The residual broadcasts to the output.
+    ///
+    /// ```
+    /// # use {candle_core::{DType, Device, Module, Tensor}, sparsefuse_candle::*};
+    /// # let weights = Weights::dense(&Tensor::new(&[[1f32, -3.]], &Device::Cpu)?)?;
+    /// let x = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?; // the weights are [[1, -3]]
+    /// let residual = Tensor::new(&[10f32], &Device::Cpu)?;
+    /// let squared = Gated::new(Linear::new(weights.clone()), Linear::new(weights))?;
+    /// assert_eq!(squared.forward_add(&x, &residual)?.to_vec2::<f32>()?, [[14.]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn forward_add(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         self.gate.apply(x, Some(&self.up), Some(residual))
     }

@@ -6,6 +6,7 @@
 
 mod backward;
 mod broadcast;
+#[doc(hidden)]
 pub mod epilogue;
 mod matmul;
 mod prepacked;

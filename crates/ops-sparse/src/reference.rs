@@ -161,6 +161,16 @@ pub fn spgemm_row<T: Element>(
 /// `dense` is the same product as if `a` were dense: its `weights` hold the transpose of `x`, and its
 /// own `a` is not read. Elements of `x` that meet no entry play no part, even if they are not finite.
 ///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// # use sparsefuse_ops_gemm::reference::Product;
+/// let a = CsrMatrix::from_triplets([2, 2], &[0, 1], &[0, 0], &[5.0, 7.0])?;
+/// let dense = Product::new(DType::F64, [2, 1, 2], &[], &[3.0, f64::NAN]);
+/// assert!(spmm_row(&a, &dense, 1)[0].accepts(21.0));
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// # Panics
 ///
 /// If `a` has no such row, or an array of `dense` is shorter than its extents say.
@@ -175,6 +185,14 @@ pub fn spmm_row<T: Element>(a: &CsrMatrix<T>, dense: &Product<'_>, row: usize) -
 }
 
 /// The diagonal, with +0 where there is no entry.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let a = CsrMatrix::from_triplets([2, 2], &[0, 1], &[0, 0], &[5.0, 7.0])?;
+/// assert_eq!(diagonal(&a), [5.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn diagonal<T: Element>(matrix: &CsrMatrix<T>) -> Vec<f64> {
     let element = |row| entries(matrix, row).find(|&(column, _)| column as usize == row);
     let rows = 0..matrix.shape[0].min(matrix.shape[1]);
@@ -183,6 +201,14 @@ pub fn diagonal<T: Element>(matrix: &CsrMatrix<T>) -> Vec<f64> {
 
 /// Each entry times its row's factor, or divided by it. WGSL lets a quotient be off by 2.5 units in
 /// its last place.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let a = CsrMatrix::from_triplets([2, 2], &[0, 1], &[0, 0], &[5.0, 7.0])?;
+/// assert!(scale_rows(&a, &[1.0, 2.0], true)[1].accepts(3.5));
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// # Panics
 ///
@@ -203,6 +229,15 @@ pub fn scale_rows<T: Element>(
 }
 
 /// The entries of one row of `scales[0]·terms[0] + scales[1]·terms[1]`, by rising column.
+///
+/// ```
+/// # use sparsefuse_backend_cpu::prelude::*;
+/// # use sparsefuse_ops_sparse::reference::*;
+/// let a = CsrMatrix::from_triplets([2, 2], &[0, 1], &[0, 0], &[5.0, 7.0])?;
+/// let (column, expected) = sum_row([2.0, 1.0], [&a, &a], 1)[0];
+/// assert!(column == 0 && expected.accepts(21.0));
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// # Panics
 ///

@@ -7,6 +7,11 @@ use sparsefuse_core::Element;
 
 /// A drop tolerance as an integer: an entry stays if its [`Element::magnitude_bits`] are at least
 /// this. The test is exact, keeps NaN, and needs no floating-point compare in a kernel.
+///
+/// ```
+/// # use sparsefuse_ops_sparse::schedule::*;
+/// assert_eq!(least_kept_magnitude::<f32>(0.5), 0.5f32.to_bits().into());
+/// ```
 pub fn least_kept_magnitude<T: Element>(drop_tolerance: f64) -> u64 {
     let nearest = T::from_f64(drop_tolerance);
     nearest.magnitude_bits() + u64::from(nearest.to_f64() < drop_tolerance)
@@ -17,6 +22,12 @@ pub fn least_kept_magnitude<T: Element>(drop_tolerance: f64) -> u64 {
 /// With `m` the magnitude bits, capped at one more than infinity's so that all NaNs tie, the key is
 /// `m` by magnitude. By value it is the sign bit's weight plus `m`, or minus `m` for a negative
 /// number. So NaN ranks highest whatever its sign, and both zeros tie.
+///
+/// ```
+/// # use sparsefuse_ops_sparse::schedule::*;
+/// assert!(rank_key(-3.0, false) < rank_key(2.0, false));
+/// assert!(rank_key(-3.0, true) > rank_key(2.0, true));
+/// ```
 #[inline]
 pub fn rank_key<T: Element>(value: T, by_magnitude: bool) -> u64 {
     let magnitude = value.magnitude_bits().min(nan_magnitude::<T>());
@@ -29,6 +40,11 @@ pub fn rank_key<T: Element>(value: T, by_magnitude: bool) -> u64 {
 }
 
 /// The least magnitude bits of a NaN: one more than infinity's.
+///
+/// ```
+/// # use sparsefuse_ops_sparse::schedule::*;
+/// assert_eq!(nan_magnitude::<f32>(), 0x7F80_0001);
+/// ```
 #[inline]
 pub fn nan_magnitude<T: Element>() -> u64 {
     T::from_f64(f64::INFINITY).magnitude_bits() + 1
@@ -36,6 +52,11 @@ pub fn nan_magnitude<T: Element>() -> u64 {
 
 /// `keep_above` as an integer: an entry stays if its [`rank_key`] by value is at least this. The
 /// test is exact and keeps NaN. Without a threshold it is 0.
+///
+/// ```
+/// # use sparsefuse_ops_sparse::schedule::*;
+/// assert_eq!(least_kept_rank::<f32>(Some(2.0)), rank_key(2f32.next_up(), false));
+/// ```
 pub fn least_kept_rank<T: Element>(keep_above: Option<f64>) -> u64 {
     keep_above.map_or(0, |threshold| {
         let nearest = T::from_f64(threshold);
@@ -47,6 +68,11 @@ pub fn least_kept_rank<T: Element>(keep_above: Option<f64>) -> u64 {
 /// chunk of its own.
 ///
 /// `cost_before` holds `rows + 1` running totals, as CSR offsets do.
+///
+/// ```
+/// # use sparsefuse_ops_sparse::schedule::*;
+/// assert!(row_chunks(&[0, 1, 3, 9, 10], 4).eq([0..2, 2..3, 3..4]));
+/// ```
 pub fn row_chunks(cost_before: &[u64], limit: u64) -> impl Iterator<Item = Range<usize>> {
     let mut next = 0;
     std::iter::from_fn(move || {

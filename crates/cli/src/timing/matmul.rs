@@ -69,6 +69,14 @@ pub enum Stored<'a, T: Element, D: Backend> {
 
 impl<T: Element, D: Backend> Stored<'_, T, D> {
     /// The right operand of a product.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let (x, w) = (dev.upload(&[1.0f32; 4], [1, 4])?, dev.upload(&[1.0, -3.0, 2.0, 0.5], [1, 4])?);
+    /// assert_eq!(dev.matmul(&x, Stored::Dense(w.view()).t()).run()?.to_vec()?, [0.5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn t(&self) -> Weights<'_, T, D> {
         match self {
             Self::Dense(weights) => weights.t().into(),
@@ -80,6 +88,15 @@ impl<T: Element, D: Backend> Stored<'_, T, D> {
 
 impl WeightForm {
     /// Brings dense `[N, K]` weights into this form.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let (x, w) = (dev.upload(&[1.0f32; 4], [1, 4])?, dev.upload(&[1.0, -3.0, 2.0, 0.5], [1, 4])?);
+    /// let pruned = WeightForm::Sparse24.of(&dev, w.view())?;
+    /// assert_eq!(dev.matmul(&x, pruned.t()).run()?.to_vec()?, [-1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn of<'a, T: Element, D: Backend>(
         self,
         device: &'a D,
@@ -117,17 +134,35 @@ fn widen<T: Element>(values: &[T]) -> Vec<f64> {
 
 impl MatmulCase<'_> {
     /// The bare product with dense weights.
+    ///
+    /// ```
+    /// # use sparsefuse_cli::timing::*;
+    /// assert_eq!(MatmulCase::new(2, 3, 4).weights, WeightForm::Dense);
+    /// ```
     pub fn new(m: usize, n: usize, k: usize) -> Self {
         Self { extents: [m, n, k], ..Self::default() }
     }
 
     /// Floating-point operations, counting pruned weights as a dense product would.
+    ///
+    /// ```
+    /// # use sparsefuse_cli::timing::*;
+    /// assert_eq!(MatmulCase::new(2, 3, 4).flops(), 48.0);
+    /// ```
     pub fn flops(&self) -> f64 {
         let [m, n, k] = self.extents.map(|extent| extent as f64);
         2.0 * m * n * k * if self.gated { 2.0 } else { 1.0 }
     }
 
     /// Times the product into a given output. A result outside the reference's tolerance is an error.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let method = Method { rotation_bytes: 0, samples: 1, ..Method::default() };
+    /// assert!(MatmulCase::new(2, 3, 4).time::<f32, _>(&dev, method)?.max_error < 1e-5);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn time<T: Element, D: Backend>(&self, device: &D, method: Method) -> Result<MatmulTiming> {
         let [m, n, k] = self.extents;
         let mut out = device.zeros::<T>([m, n])?;

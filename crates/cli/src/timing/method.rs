@@ -45,6 +45,11 @@ impl Method {
     ///
     /// CUDA's events make short samples exact. A long run would reach the card's power limit, and
     /// could not be compared with the short ones by which other libraries are timed.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// assert!(Method::on(DeviceKind::Cuda).samples < Method::on(DeviceKind::Cpu).samples);
+    /// ```
     pub fn on(kind: DeviceKind) -> Self {
         match kind {
             DeviceKind::Cuda => {
@@ -55,6 +60,11 @@ impl Method {
     }
 
     /// How many copies of an operand of `bytes` to rotate through.
+    ///
+    /// ```
+    /// # use sparsefuse_cli::timing::*;
+    /// assert_eq!(Method::default().copies(64 << 20), 4);
+    /// ```
     pub fn copies(&self, bytes: usize) -> usize {
         self.rotation_bytes.div_ceil(bytes.max(1)).clamp(1, MAX_COPIES)
     }
@@ -62,6 +72,15 @@ impl Method {
     /// The median microseconds of `call`, which queues work on the copy that it is given.
     ///
     /// Each sample is a run of calls under [`Device::time`], whose rules `call` must keep.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let (x, mut out) = (dev.zeros::<f32>([8, 8])?, dev.zeros([8, 8])?);
+    /// let mut square = |_| dev.matmul(&x, &x).run_into(&mut out);
+    /// println!("{:.1} µs", Method::default().time_queued(&dev, 1, &mut square)?);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn time_queued(
         &self,
         device: &impl Device,
@@ -102,6 +121,15 @@ impl Method {
     /// The median wall microseconds of `call`, which waits for its own work, and its last result.
     ///
     /// Each result is dropped before the next call starts, off the clock.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::<f32>::identity(8)?)?;
+    /// let (_micros, entries) = Method::default().time_blocking(|| dev.spgemm(&a, &a).count())?;
+    /// assert_eq!(entries, 8);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn time_blocking<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<(f64, R)> {
         let mut timed = || {
             let start = Instant::now();

@@ -1,13 +1,14 @@
 //! How sparsefuse is timed: random normal data, weights that rotate past the caches, a warm-up,
 //! the median, and a check of the result against the naive reference.
 //!
-//! ```no_run
+//! ```
 //! use sparsefuse_cli::timing::{MatmulCase, Method, WeightForm};
-//! # fn run(device: &impl sparsefuse::Backend) -> sparsefuse::Result<()> {
-//! let case = MatmulCase { weights: WeightForm::Sparse24, ..MatmulCase::new(16, 14336, 4096) };
+//!
+//! let device = &sparsefuse::Cpu::new();
+//! let case = MatmulCase { weights: WeightForm::Sparse24, ..MatmulCase::new(16, 64, 128) };
 //! let timed = case.time::<f32, _>(device, Method::default())?;
 //! println!("{}: {:.1} µs", timed.kernel, timed.median_us);
-//! # Ok(()) }
+//! # Ok::<(), sparsefuse::Error>(())
 //! ```
 
 mod matmul;

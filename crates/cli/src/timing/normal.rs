@@ -16,6 +16,12 @@ pub struct NormalMatrix<T> {
 
 impl<T: Element> NormalMatrix<T> {
     /// A matrix with mean 0 and this standard deviation.
+    ///
+    /// ```
+    /// # use sparsefuse_cli::timing::*;
+    /// let [first, again] = [7, 7].map(|seed| NormalMatrix::<f32>::new([2, 3], 1.0, seed));
+    /// assert_eq!(first.row(1), again.row(1));
+    /// ```
     pub fn new(shape: [usize; 2], deviation: f64, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let box_muller = |_| {
@@ -27,6 +33,13 @@ impl<T: Element> NormalMatrix<T> {
     }
 
     /// The elements of one row.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// let matrix = NormalMatrix::<f32>::new([2, 3], 1.0, 7);
+    /// assert_eq!(matrix.row(1), matrix.to_vec()?[3..]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn row(&self, row: usize) -> Vec<T> {
         let mut values = vec![T::default(); self.shape[1]];
         self.fill_row(row, &mut values);
@@ -34,6 +47,13 @@ impl<T: Element> NormalMatrix<T> {
     }
 
     /// All the elements, row-major.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// let matrix = NormalMatrix::<f32>::new([2, 3], 1.0, 7);
+    /// assert_eq!(matrix.to_vec()?.len(), 6);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let len = Shape::new(&self.shape)?.count();
         let mut values =
@@ -44,11 +64,27 @@ impl<T: Element> NormalMatrix<T> {
     }
 
     /// The matrix on `device`.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let matrix = NormalMatrix::<f32>::new([2, 3], 1.0, 7);
+    /// assert_eq!(matrix.upload(&dev)?.shape(), [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn upload<D: Device>(&self, device: &D) -> Result<Tensor<T, D>> {
         device.upload(&self.to_vec()?, self.shape)
     }
 
     /// Several separate copies of the matrix on `device`.
+    ///
+    /// ```
+    /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+    /// # let dev = Cpu::new();
+    /// let matrix = NormalMatrix::<f32>::new([2, 3], 1.0, 7);
+    /// assert_eq!(matrix.upload_copies(&dev, 4)?.len(), 4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn upload_copies<D: Device>(&self, device: &D, copies: usize) -> Result<Vec<Tensor<T, D>>> {
         let values = self.to_vec()?;
         (0..copies).map(|_| device.upload(&values, self.shape)).collect()

@@ -13,6 +13,14 @@ pub struct PruneTiming {
 }
 
 /// Times the pruning and packing of `[N, K]` weights into existing storage.
+///
+/// ```
+/// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+/// # let dev = Cpu::new();
+/// let method = Method { rotation_bytes: 0, samples: 1, ..Method::default() };
+/// assert_eq!(time_prune::<f32, _>(&dev, [2, 8], method)?.bytes, 64 + 32 + 2);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn time_prune<T: Element, D: Backend>(
     device: &D,
     [n, k]: [usize; 2],

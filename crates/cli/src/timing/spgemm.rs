@@ -15,6 +15,14 @@ pub struct SpgemmTiming {
 }
 
 /// Times `a · a`, or `a · aᵀ` if `a` is not square, with default options and allocation included.
+///
+/// ```
+/// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
+/// # let dev = Cpu::new();
+/// let timed = time_spgemm(&dev, &CsrMatrix::<f64>::identity(8)?, Method::default())?;
+/// assert_eq!((timed.nnz, timed.products), (8, 8));
+/// # Ok::<(), Error>(())
+/// ```
 pub fn time_spgemm<T: Element, D: Backend>(
     device: &D,
     a: &CsrMatrix<T>,

@@ -4,6 +4,20 @@
 //! the description, bounds included, so no crate that programs depend on re-exports the structs.
 //! [`Backend`](crate::Backend) lets any program call the methods, so each one that a backend must
 //! trust takes such a struct.
+//!
+//! The builders prune weights and expand them again like this:
+//!
+//! ```
+//! # use sparsefuse_backend_cpu::prelude::*;
+//! use sparsefuse_core::ops::{Matrix, MatrixMut, Ranking, Sparse24Ops};
+//!
+//! let dev = Cpu::new();
+//! let (w, mut out) = (dev.upload(&[1.0f32, -3.0, 2.0, 0.5], [1, 4])?, dev.zeros([1, 4])?);
+//! let packed = dev.launch_prune24(Matrix::new("weights", w.view())?, Ranking::Magnitude)?;
+//! dev.launch_decompress24::<f32>(&packed, MatrixMut::new("out", out.view_mut())?)?;
+//! assert_eq!(out.to_vec()?, [0.0, -3.0, 2.0, 0.0]);
+//! # Ok::<(), Error>(())
+//! ```
 
 mod csr;
 mod gemm;

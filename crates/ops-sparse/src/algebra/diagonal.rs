@@ -18,6 +18,14 @@ impl<'a, T: Element, D: CsrOps> Diagonal<'a, T, D> {
     }
 
     /// Queues the copy into a new vector.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// assert_eq!(dev.diagonal::<f32>(&a).run()?.to_vec()?, [1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Tensor<T, D>> {
         let mut out = Tensor::allocate(self.device, [self.len()])?;
         self.run_into(&mut out)?;

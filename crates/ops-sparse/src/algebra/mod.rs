@@ -10,6 +10,7 @@ use std::borrow::BorrowMut;
 
 use sparsefuse_core::ops::{CsrOps, Placement, SpgemmOps};
 use sparsefuse_core::{Element, Error, Layout, Result, View};
+use sparsefuse_ops_gemm::epilogue::check_shape;
 
 pub use self::diagonal::Diagonal;
 pub use self::scale_rows::ScaleRows;
@@ -117,7 +118,7 @@ pub trait CsrExt: CsrOps + SpgemmOps {
         out: &mut Csr<T, Self>,
     ) -> Result<()> {
         let (view, mut made) = (matrix.into().t(), None);
-        check_same_shape("out", out.shape(), view.shape())?;
+        check_shape("out", &out.shape(), &view.shape())?;
         if !view.pattern.transposed {
             check_same_pattern(out, view.pattern)?;
             return self.copy::<T>(view.values, 0..view.nnz(), out.values.borrow_mut(), 0);
@@ -140,13 +141,6 @@ fn placement(layout: &Layout, [rows, columns]: [usize; 2], is_vector: bool) -> P
     let mut strides = axes.map(|(&extent, &stride)| if extent > 1 { stride } else { 0 });
     let column = if is_vector { 0 } else { strides.next().unwrap_or(0) };
     Placement::new(layout.offset(), [1, rows, columns], [0, strides.next().unwrap_or(0), column])
-}
-
-fn check_same_shape(operand: &'static str, found: [usize; 2], expected: [usize; 2]) -> Result<()> {
-    if found == expected {
-        return Ok(());
-    }
-    Err(Error::invalid(operand, format_args!("shape {found:?}"), format_args!("{expected:?}")))
 }
 
 /// `expected` is upright and of the same shape.

@@ -2,8 +2,9 @@ use std::borrow::BorrowMut;
 
 use sparsefuse_core::ops::{self, CsrOps, Operand, SpgemmOps};
 use sparsefuse_core::{Element, Error, Result, View};
+use sparsefuse_ops_gemm::epilogue::check_shape;
 
-use super::{check_same_pattern, check_same_shape, placement};
+use super::{check_same_pattern, placement};
 use crate::{Csr, CsrView};
 
 /// A CSR matrix with each row scaled, ready to run. The result has the same pattern.
@@ -37,6 +38,15 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> ScaleRows<'a, T, D> {
     }
 
     /// Queues the result as a new matrix, which shares the operand's pattern.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let scaled = dev.scale_rows(&a, &dev.upload(&[3.0, 4.0], [2])?).run()?;
+    /// assert_eq!(scaled.to_host()?.values(), [3.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Csr<T, D>> {
         self.check()?;
         let mut transpose = None;
@@ -60,7 +70,7 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> ScaleRows<'a, T, D> {
     /// ```
     pub fn run_into(&self, out: &mut Csr<T, D>) -> Result<()> {
         self.check()?;
-        check_same_shape("out", out.shape(), self.matrix.shape())?;
+        check_shape("out", &out.shape(), &self.matrix.shape())?;
         let mut transpose = None;
         let matrix = self.matrix.upright(self.device, &mut transpose)?;
         check_same_pattern(out, matrix.pattern)?;

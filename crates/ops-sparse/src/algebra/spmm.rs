@@ -36,42 +36,106 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> Spmm<'a, T, D> {
     }
 
     /// Scales `A·X`. The default is 1.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let x = dev.upload(&[1.0, -2.0], [2])?;
+    /// assert_eq!(dev.spmm(&a, &x).alpha(3.0).run()?.to_vec()?, [3.0, -6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn alpha(mut self, alpha: f64) -> Self {
         self.epilogue.alpha = alpha;
         self
     }
 
     /// Scales C. The default is 1; at 0, C is not read.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let (x, c) = (dev.upload(&[1.0, -2.0], [2])?, dev.upload(&[10.0, 20.0], [2])?);
+    /// assert_eq!(dev.spmm(&a, &x).c(&c).beta(0.5).run()?.to_vec()?, [6.0, 8.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn beta(mut self, beta: f64) -> Self {
         self.epilogue.beta = Some(beta);
         self
     }
 
     /// Adds `beta·c` before the activation. `c` broadcasts to the output.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let (x, c) = (dev.upload(&[1.0, -2.0], [2])?, dev.upload(&[10.0, 20.0], [2])?);
+    /// assert_eq!(dev.spmm(&a, &x).c(&c).run()?.to_vec()?, [11.0, 18.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn c(mut self, c: impl Into<View<'a, T, D>>) -> Self {
         self.epilogue.c = Some(c.into());
         self
     }
 
     /// Adds `bias`, `[N]`, to every row before the activation.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let (x, bias) = (dev.upload(&[1.0, -2.0], [2])?, dev.upload(&[10.0], [1])?);
+    /// assert_eq!(dev.spmm(&a, &x).bias(&bias).run()?.to_vec()?, [11.0, 8.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn bias(mut self, bias: impl Into<View<'a, T, D>>) -> Self {
         self.epilogue.bias = Some(bias.into());
         self
     }
 
     /// Applies `activation` to each element.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let x = dev.upload(&[1.0, -2.0], [2])?;
+    /// assert_eq!(dev.spmm(&a, &x).activation(Activation::Relu).run()?.to_vec()?, [1.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn activation(mut self, activation: Activation) -> Self {
         self.epilogue.activation = activation;
         self
     }
 
     /// Adds `residual` after the activation. It broadcasts to the output.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let x = dev.upload(&[1.0, -2.0], [2])?;
+    /// let y = dev.spmm(&a, &x).activation(Activation::Relu).residual(&x).run()?;
+    /// assert_eq!(y.to_vec()?, [2.0, -2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn residual(mut self, residual: impl Into<View<'a, T, D>>) -> Self {
         self.epilogue.residual = Some(residual.into());
         self
     }
 
     /// Queues the product into a new tensor.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::identity(2)?)?;
+    /// let x = dev.upload(&[1.0, -2.0], [2])?;
+    /// assert_eq!(dev.spmm(&a, &x).run()?.to_vec()?, [1.0, -2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Tensor<T, D>> {
         let shape = self.check(Earlier::Nothing)?;
         let mut out = Tensor::allocate(self.device, shape)?;

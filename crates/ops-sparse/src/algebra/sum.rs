@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use sparsefuse_core::ops::{self, CsrOps, PatternBuffers, SpgemmOps};
 use sparsefuse_core::{Element, Error, Result};
+use sparsefuse_ops_gemm::epilogue::check_shape;
 
-use super::check_same_shape;
 use crate::pattern::{Pattern, PatternView};
 use crate::{Csr, CsrView};
 
@@ -25,18 +25,42 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> CsrSum<'a, T, D> {
     }
 
     /// Scales A. The default is 1.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::from_triplets([2, 2], &[0], &[1], &[4.0])?)?;
+    /// assert_eq!(dev.add_csr(&a, a.t()).alpha(2.0).run()?.to_host()?.values(), [8.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn alpha(mut self, alpha: f64) -> Self {
         self.scales[0] = alpha;
         self
     }
 
     /// Scales B. The default is 1.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::from_triplets([2, 2], &[0], &[1], &[4.0])?)?;
+    /// assert_eq!(dev.add_csr(&a, a.t()).beta(-1.0).run()?.to_host()?.values(), [4.0, -4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn beta(mut self, beta: f64) -> Self {
         self.scales[1] = beta;
         self
     }
 
     /// The sum as a new matrix. Waits for the device, unless the terms share a pattern.
+    ///
+    /// ```
+    /// # use sparsefuse_backend_cpu::prelude::*;
+    /// # let dev = Cpu::new();
+    /// let a = dev.upload_csr(&CsrMatrix::from_triplets([2, 2], &[0], &[1], &[4.0])?)?;
+    /// assert_eq!(dev.add_csr(&a, a.t()).run()?.to_host()?.values(), [4.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn run(&self) -> Result<Csr<T, D>> {
         let mut transposes = [None, None];
         let terms = self.upright(&mut transposes)?;
@@ -59,7 +83,7 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> CsrSum<'a, T, D> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn run_into(&self, out: &mut Csr<T, D>) -> Result<()> {
-        check_same_shape("out", out.shape(), self.terms[0].shape())?;
+        check_shape("out", &out.shape(), &self.terms[0].shape())?;
         let mut transposes = [None, None];
         let terms = self.upright(&mut transposes)?;
         for (term, name) in terms.iter().zip(["a", "b"]) {
@@ -76,7 +100,7 @@ impl<'a, T: Element, D: CsrOps + SpgemmOps> CsrSum<'a, T, D> {
         [first, second]: &'t mut [Option<Csr<T, D>>; 2],
     ) -> Result<[CsrView<'t, T, D>; 2]> {
         let [a, b] = self.terms;
-        check_same_shape("b", b.shape(), a.shape())?;
+        check_shape("b", &b.shape(), &a.shape())?;
         Ok([a.upright(self.device, first)?, b.upright(self.device, second)?])
     }
 
