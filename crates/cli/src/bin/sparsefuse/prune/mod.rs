@@ -143,7 +143,8 @@ impl Args {
         let pruned =
             device.prune24(if arrives_transposed { dense.t() } else { dense.view() }).run()?;
         if self.packed {
-            drop(dense);
+            // A small block's memory is kept, or another worker would take it, cached on this core.
+            let _dense = (size_of::<T>() * len <= MAX_AHEAD_BYTES).then_some(dense);
             let rows = device.export24(&pruned)?;
             let kept = sum_of_squares(rows.values())?;
             turn.wait()?.writer(step)?.append_sparse24(name, features, &rows)?;
