@@ -28,7 +28,7 @@ mod transfer;
 
 pub use buffer::WgpuBuffer;
 pub use device::{Wgpu, WgpuOptions};
-pub use gemm::PackedRows;
+pub use gemm::WgpuWeights;
 pub use sparsefuse_core::half;
 pub use spgemm::SpgemmPlan;
 pub use wgpu;

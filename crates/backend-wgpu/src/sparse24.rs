@@ -9,7 +9,7 @@ use sparsefuse_shaders::Shader;
 use crate::Wgpu;
 use crate::commands::Window;
 use crate::device::Gpu;
-use crate::gemm::PackedRows;
+use crate::gemm::{PackedRows, WgpuWeights};
 use crate::strided::{CHUNK_BYTES, Extent, Repacked, Strided, blocks, excess};
 use crate::transfer::pieces;
 
@@ -189,9 +189,9 @@ impl Sparse24Ops for Wgpu {
         &self,
         dense: Matrix<'_, T, Self>,
         ranking: Ranking<'_, T, Self>,
-    ) -> Result<PackedRows> {
+    ) -> Result<WgpuWeights<T, true>> {
         let row_chunks = packed_chunks(T::DTYPE, dense.shape[1]);
-        let mut packed = PackedRows::allocate(&self.0, dense.shape, row_chunks)?;
+        let mut packed = PackedRows::allocate(&self.0, dense.shape, row_chunks)?.typed();
         self.launch_prune24_into(dense, ranking, &mut packed).map(|()| packed)
     }
 
@@ -199,7 +199,7 @@ impl Sparse24Ops for Wgpu {
         &self,
         dense: Matrix<'_, T, Self>,
         ranking: Ranking<'_, T, Self>,
-        out: &mut PackedRows,
+        out: &mut WgpuWeights<T, true>,
     ) -> Result<()> {
         let dense = Strided::of("weights", &dense.elements)?;
         let ranking = match &ranking {
@@ -211,7 +211,7 @@ impl Sparse24Ops for Wgpu {
             Ranking::Mask(mask) => ("MASK", Some(Strided::of("mask", mask)?)),
             Ranking::Unchanged => ("UNCHANGED", None),
         };
-        self.0.call(|gpu| gpu.prune(T::DTYPE, dense, ranking, out))
+        self.0.call(|gpu| gpu.prune(T::DTYPE, dense, ranking, &out.0))
     }
 
     fn find_crowded_group<T: Element>(
@@ -223,25 +223,28 @@ impl Sparse24Ops for Wgpu {
 
     fn launch_decompress24<T: Element>(
         &self,
-        packed: &PackedRows,
+        packed: &WgpuWeights<T, true>,
         out: MatrixMut<'_, T, Self>,
     ) -> Result<()> {
         let out = Strided::new::<T>("out", out.elements.memory, out.elements.at)?;
-        self.0.call(|gpu| gpu.decompress(T::DTYPE, packed, out))
+        self.0.call(|gpu| gpu.decompress(T::DTYPE, &packed.0, out))
     }
 
-    fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<PackedRows> {
+    fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<WgpuWeights<T, true>> {
         let parts = [bytemuck::cast_slice(weights.metadata), bytemuck::cast_slice(weights.values)];
-        self.0.call(|gpu| gpu.import(T::DTYPE, weights.shape, parts))
+        self.0.call(|gpu| gpu.import(T::DTYPE, weights.shape, parts)).map(PackedRows::typed)
     }
 
-    fn unpack_exchange<T: Element>(&self, packed: &PackedRows) -> Result<(Vec<T>, Vec<u32>)> {
-        let [n, k] = packed.shape;
+    fn unpack_exchange<T: Element>(
+        &self,
+        packed: &WgpuWeights<T, true>,
+    ) -> Result<(Vec<T>, Vec<u32>)> {
+        let [n, k] = packed.0.shape;
         let mut values = try_filled(T::default(), n * 2 * k.div_ceil(4))?;
         let mut metadata = try_filled(0, n * k.div_ceil(32))?;
         let parts =
             [bytemuck::cast_slice_mut(&mut metadata), bytemuck::cast_slice_mut(&mut values)];
-        self.0.export(T::DTYPE, packed, parts)?;
+        self.0.export(T::DTYPE, &packed.0, parts)?;
         Ok((values, metadata))
     }
 }

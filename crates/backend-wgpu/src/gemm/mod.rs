@@ -7,6 +7,7 @@ mod launch;
 mod plan;
 mod problem;
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use sparsefuse_core::ops::{Gemm, GemmOps, GemmOutput, GemmWeights, Matrix, Packed};
@@ -23,9 +24,21 @@ use crate::buffer::WgpuBuffer;
 use crate::device::Gpu;
 use crate::strided::{CHUNK_BYTES, Strided};
 
-/// Prepacked or 2:4 weights on wgpu: rows of aligned 16-byte chunks.
+/// Prepacked or 2:4 weights on wgpu.
+///
+/// The parameters keep safe code from passing weights off as those of another type or kind.
 #[derive(Debug)]
-pub struct PackedRows {
+pub struct WgpuWeights<T, const SPARSE: bool>(pub(crate) PackedRows, PhantomData<T>);
+
+impl<T: Element, const SPARSE: bool> Packed for WgpuWeights<T, SPARSE> {
+    fn shape(&self) -> [usize; 2] {
+        self.0.shape
+    }
+}
+
+/// The contents of [`WgpuWeights`]: rows of aligned 16-byte chunks.
+#[derive(Debug)]
+pub(crate) struct PackedRows {
     pub(crate) buffer: WgpuBuffer,
     pub(crate) shape: [usize; 2],
     pub(crate) row_chunks: usize,
@@ -46,11 +59,9 @@ impl PackedRows {
             strides: [0, self.row_chunks, 1],
         }
     }
-}
 
-impl Packed for PackedRows {
-    fn shape(&self) -> [usize; 2] {
-        self.shape
+    pub(crate) fn typed<T, const SPARSE: bool>(self) -> WgpuWeights<T, SPARSE> {
+        WgpuWeights(self, PhantomData)
     }
 }
 
@@ -90,13 +101,14 @@ fn plan<'a, T: Element>(
 fn weights<'a, T: Element>(weights: &GemmWeights<'a, T, Wgpu>) -> Result<Strided<'a>> {
     match weights {
         GemmWeights::Dense(dense) => Strided::of("b", dense),
-        GemmWeights::Prepacked(packed) | GemmWeights::Sparse24(packed) => Ok(packed.chunks()),
+        GemmWeights::Prepacked(packed) => Ok(packed.0.chunks()),
+        GemmWeights::Sparse24(packed) => Ok(packed.0.chunks()),
     }
 }
 
 impl GemmOps for Wgpu {
-    type Prepacked<T: Element> = PackedRows;
-    type Packed24<T: Element> = PackedRows;
+    type Prepacked<T: Element> = WgpuWeights<T, false>;
+    type Packed24<T: Element> = WgpuWeights<T, true>;
 
     fn gemm_kernels(&self) -> Vec<&'static str> {
         kernel::names(&self.0.can)
@@ -120,13 +132,16 @@ impl GemmOps for Wgpu {
         self.0.call(|gpu| product.launch(gpu))
     }
 
-    fn launch_prepack<T: Element>(&self, weights: Matrix<'_, T, Self>) -> Result<PackedRows> {
+    fn launch_prepack<T: Element>(
+        &self,
+        weights: Matrix<'_, T, Self>,
+    ) -> Result<WgpuWeights<T, false>> {
         let [n, k] = weights.shape;
         let source = Strided::of("weights", &weights.elements)?;
         self.0.call(|gpu| {
             let packed = PackedRows::allocate(gpu, [n, k], k.div_ceil(CHUNK_BYTES / source.size))?;
             gpu.repack_into(source, [1, n, k], packed.chunks())?;
-            Ok(packed)
+            Ok(packed.typed())
         })
     }
 }

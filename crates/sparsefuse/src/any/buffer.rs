@@ -34,6 +34,10 @@ fn foreign(operand: &'static str, device: String) -> Error {
     Error::invalid(operand, "memory of another backend", format_args!("memory of {device}"))
 }
 
+/// A buffer under its device's type. Anyone can write a `Device` with a backend's buffers, and the
+/// capacity that it reports must not pass for that backend's.
+struct Owned<T: Plain, D: Device>(D::Buffer<T>);
+
 /// The memory of an [`AnyDevice`]: a buffer of the device inside it.
 pub struct AnyBuffer<T> {
     buffer: Boxed,
@@ -53,7 +57,7 @@ impl<T: Plain> AnyBuffer<T> {
     /// ```
     pub fn new<D: Device>(_device: &D, buffer: D::Buffer<T>) -> Self {
         let capacity = D::capacity::<T>(buffer.borrow());
-        Self { buffer: Boxed(Box::new(buffer)), capacity, values: PhantomData }
+        Self { buffer: Boxed(Box::new(Owned::<T, D>(buffer))), capacity, values: PhantomData }
     }
 
     /// The memory inside, if it belongs to the backend `D`.
@@ -65,7 +69,7 @@ impl<T: Plain> AnyBuffer<T> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn memory<D: Device>(&self) -> Option<&D::Memory<T>> {
-        self.buffer.0.downcast_ref::<D::Buffer<T>>().map(Borrow::borrow)
+        self.buffer.0.downcast_ref::<Owned<T, D>>().map(|owned| owned.0.borrow())
     }
 
     #[inline]
@@ -74,7 +78,7 @@ impl<T: Plain> AnyBuffer<T> {
         device: &D,
         operand: &'static str,
     ) -> Result<&D::Memory<T>> {
-        self.buffer.open::<D::Buffer<T>>(device, operand).map(Borrow::borrow)
+        self.buffer.open::<Owned<T, D>>(device, operand).map(|owned| owned.0.borrow())
     }
 
     /// Not public, since the memory could be swapped for less than `capacity`.
@@ -84,7 +88,7 @@ impl<T: Plain> AnyBuffer<T> {
         device: &D,
         operand: &'static str,
     ) -> Result<&mut D::Memory<T>> {
-        self.buffer.open_mut::<D::Buffer<T>>(device, operand).map(BorrowMut::borrow_mut)
+        self.buffer.open_mut::<Owned<T, D>>(device, operand).map(|owned| owned.0.borrow_mut())
     }
 }
 
