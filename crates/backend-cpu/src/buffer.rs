@@ -8,11 +8,13 @@ use std::borrow::{Borrow, BorrowMut};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use memmap2::MmapMut;
 use sparsefuse_core::{Error, Result};
+
+use crate::lock::lock;
 
 /// From this size on, zeroing a buffer costs more than taking one from the pool.
 const MIN_MAPPED_BYTES: usize = 64 << 10;
@@ -158,7 +160,7 @@ impl Pool {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<MmapMut>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.idle)
     }
 
     /// The smallest idle mapping that holds `bytes` and is at most a quarter too large.

@@ -9,6 +9,7 @@ mod buffer;
 mod csr;
 mod device;
 mod gemm;
+mod lock;
 mod simd;
 mod sparse24;
 mod spgemm;

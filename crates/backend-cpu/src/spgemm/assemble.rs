@@ -14,9 +14,10 @@ use sparsefuse_core::Result;
 use super::arithmetic::Arithmetic;
 use super::plan::MAX_TASK_ROWS;
 use super::tasks::Task;
-use super::team::{lock, share};
+use super::team::share;
 use super::worker::{Job, Staging, Worker};
 use crate::buffer::CpuBuffer;
+use crate::lock::lock;
 
 /// Most waits are shorter than a wake-up, and workers that wake each other end up sharing a core. So
 /// a worker yields for this long, and only then naps.

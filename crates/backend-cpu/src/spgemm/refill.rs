@@ -18,10 +18,10 @@ use super::operands::{Operands, Row, Sink, Structure};
 use super::regions::Regions;
 use super::repeat::{Repeater, Run};
 use super::steps::{Method, SPARE_SLOTS, Step, Steps};
-use super::team::lock;
 use super::tiles::Tiles;
 use super::worker::Job;
 use crate::buffer::CpuBuffer;
+use crate::lock::lock;
 
 /// What a planned CSR product keeps on the CPU between its runs.
 pub struct CpuSpgemmPlan(Box<dyn Any + Send + Sync>);

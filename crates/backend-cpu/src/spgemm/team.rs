@@ -1,9 +1,10 @@
 //! Shares a queue of items among the calling thread and some of its rayon pool.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use crate::gemm::tasks;
+use crate::lock::lock;
 
 /// Runs `work` on up to `workers` threads, each of which draws from `items` in order, and returns the
 /// results. `work` returns only when it has drawn them all, or has failed.
@@ -22,8 +23,4 @@ pub(super) fn share<Item, Out: Send>(
         }
     });
     results.into_inner().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
