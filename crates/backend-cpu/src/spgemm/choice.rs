@@ -9,6 +9,7 @@
 use sparsefuse_core::Algorithm;
 
 use super::arithmetic::Arithmetic;
+use super::kinship::MAX_SORTED_PRODUCTS;
 use super::operands::{Operands, Row};
 use super::plan::{Plan, Work};
 use super::simd::{BLOCK, MAX_SHORT_SORT, Simd};
@@ -25,6 +26,7 @@ const DENSE_OVERLAP: f32 = 1.6;
 const HASH_OVERLAP: f32 = 3.0;
 /// The overlap is measured anew after this many products.
 const OBSERVED_PRODUCTS: usize = 2048;
+const TINY_RUN: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Accumulator {
@@ -125,8 +127,12 @@ impl Chooser {
     }
 }
 
-/// Whether the next two rows repeat the first one's pattern.
+/// Whether enough rows repeat the first one's pattern: two, or many if it is tiny.
 #[inline(always)]
 fn starts_run(work: &[Work]) -> bool {
     matches!(work, [_, second, third, ..] if second.shift().is_some() & third.shift().is_some())
+        && (work[0].products() > MAX_SORTED_PRODUCTS
+            || work
+                .get(1..=TINY_RUN)
+                .is_some_and(|run| run.iter().all(|work| work.shift() == Some(1))))
 }

@@ -106,11 +106,21 @@ const NEAR_ENTRIES: usize = 1 << 20;
 const PREFETCH_TERMS: usize = 12;
 /// The hardware prefetches the rest of a longer row.
 const PREFETCH_ENTRIES: usize = 24;
+const LOCAL_TERMS: usize = 64;
 
 /// Whether most of the terms meet a row of B with one entry or none.
 #[inline(always)]
 pub(super) fn is_thin(products: usize, terms: &Range<usize>) -> bool {
     2 * products < 3 * terms.len()
+}
+
+/// Whether many terms seem to stay within a short stretch of B, which the hardware prefetches.
+#[inline(always)]
+fn is_local(terms: &[u32]) -> bool {
+    let is_near = |third: usize| {
+        terms[third * (terms.len() - 1) / 3].abs_diff(terms[0]) as usize <= terms.len()
+    };
+    terms.len() >= LOCAL_TERMS && (1..=3).all(is_near)
 }
 
 impl<'a, M: Arithmetic> Row<'a, M> {
@@ -125,7 +135,8 @@ impl<'a, M: Arithmetic> Row<'a, M> {
         let Operands { a, b, .. } = operands;
         let terms = a.offsets[rows.start] as usize..a.offsets[rows.end] as usize;
         let cached = if is_thin(products, &terms) { NEAR_ENTRIES } else { CACHED_ENTRIES };
-        let prefetch = b.columns.len() > cached && tiles.is_none();
+        let prefetch =
+            b.columns.len() > cached && tiles.is_none() && !is_local(&a.columns[terms.clone()]);
         let span = 0..b.width as u32;
         Self { operands, tiles, regions: None, terms, products, span, clipped: false, prefetch }
     }

@@ -8,7 +8,7 @@ use sparsefuse_core::{Error, Result};
 use sparsefuse_ops_sparse::schedule::row_chunks;
 
 use super::filter::Filter;
-use super::kinship::{Kinship, Relatives};
+use super::kinship::{GROUP, Kinship, Relatives};
 use super::operands::Structure;
 use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
@@ -287,19 +287,20 @@ fn count_products(
     b: &Structure,
     relatives: Option<&Relatives>,
     rows: Range<usize>,
-    work: &mut [Work],
+    mut work: &mut [Work],
 ) {
     // Running totals over a stretch of terms spare each short row a loop that the CPU would mispredict.
     const STRETCH: usize = 512;
     let terms = &a.columns[..a.offsets[rows.end] as usize];
     let mut totals = [0u64; STRETCH + 1];
     let mut stretch = a.offsets[rows.start] as usize..a.offsets[rows.start] as usize;
-    let mut before = 0;
-    for (row, work) in rows.zip(work) {
+    let (mut row, mut before, mut reach) = (rows.start, 0, STRETCH);
+    while let Some(own) = work.split_off_first_mut() {
         let end = a.offsets[row + 1] as usize;
         while end > stretch.end {
             let mut total = totals[stretch.len()];
-            stretch = stretch.end..terms.len().min(stretch.end + STRETCH);
+            stretch = stretch.end..terms.len().min(stretch.end + reach);
+            reach = STRETCH.min(2 * reach);
             for (slot, &term) in totals[1..].iter_mut().zip(&terms[stretch.clone()]) {
                 total += b.entries(term as usize).len() as u64;
                 *slot = total;
@@ -308,8 +309,18 @@ fn count_products(
         let total = totals[end - stretch.start];
         let kinship = relatives
             .map_or(Kinship::Unrelated, |relatives| relatives.of_product(row, total - before));
-        *work = Work::new(total - before, kinship);
-        before = total;
+        *own = Work::new(total - before, kinship);
+        (row, before) = (row + 1, total);
+        // Shifted rows all have the same number of products.
+        while let (Kinship::Shifted, Some(relatives)) = (kinship, relatives)
+            && work.len() >= GROUP
+            && relatives.shifts_group(row)
+        {
+            work.split_off_mut(..GROUP).unwrap_or_default().fill(*own);
+            row += GROUP;
+            let next = a.offsets[row] as usize;
+            (stretch, before, reach) = (next..next, 0, STRETCH / 16);
+        }
     }
 }
 

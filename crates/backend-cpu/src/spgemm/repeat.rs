@@ -1,7 +1,8 @@
 //! Computes a run of rows that repeat one pattern, several rows at a time.
 //!
 //! All rows of the run send their n-th product to their same entry, so that map is made once. The
-//! rows then take the lanes of a vector, and no column of B is read again.
+//! rows then take the lanes of a vector, and no column of B is read again. Products that a mask
+//! drops are left out of the map, and so never formed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,13 +23,14 @@ pub(super) const MAX_PRODUCTS: usize = 2048;
 pub(super) struct Run<'a> {
     pub rows: Range<usize>,
     pub shift: u32,
-    /// The columns of the row above the first.
+    /// The columns of the row above the first. Products in other columns are dropped.
     pub above: &'a [u32],
 }
 
 pub(super) struct Repeater<M: Arithmetic> {
-    /// Each product's entry.
-    map: CpuBuffer<u16>,
+    /// For each term with products, how many of its products stay. Then for each of those, its place in B's row and
+    /// its entry.
+    map: CpuBuffer<[u16; 2]>,
     sums: CpuBuffer<[M::Sum; LANES]>,
 }
 
@@ -42,7 +44,7 @@ impl<M: Arithmetic> Repeater<M> {
     pub fn reserve(&mut self, pool: &Arc<Pool>) -> Result<()> {
         if self.map.is_empty() {
             self.sums = CpuBuffer::unspecified(pool, MAX_PRODUCTS)?;
-            self.map = CpuBuffer::unspecified(pool, MAX_PRODUCTS)?;
+            self.map = CpuBuffer::unspecified(pool, 2 * MAX_PRODUCTS)?;
         }
         Ok(())
     }
@@ -53,15 +55,25 @@ impl<M: Arithmetic> Repeater<M> {
     pub fn accumulate(&mut self, operands: &Operands<M>, run: &Run, sink: Sink<M::Sum>) {
         let &Operands { a, b, a_values, b_values } = operands;
         let (terms, entries) = (a.row(run.rows.start - 1), run.above.len());
-        let mut map = self.map.iter_mut();
+        let mut len = 0;
         for &term in terms {
-            let mut entry = 0;
-            for (column, slot) in b.row(term as usize).iter().zip(&mut map) {
-                if run.above[entry] != *column {
-                    entry = run.above.partition_point(|above| above < column);
-                }
-                (*slot, entry) = (entry as u16, entry + 1);
+            let (head, mut entry) = (len, 0);
+            let columns = b.row(term as usize);
+            if columns.is_empty() {
+                continue;
             }
+            len += 1;
+            for (product, column) in (0..).zip(columns) {
+                if run.above.get(entry) != Some(column) {
+                    entry = run.above.partition_point(|above| above < column);
+                    if run.above.get(entry) != Some(column) {
+                        continue;
+                    }
+                }
+                self.map[len] = [product, entry as u16];
+                (len, entry) = (len + 1, entry + 1);
+            }
+            self.map[head] = [(len - head - 1) as u16, 0];
         }
 
         let sums = &mut self.sums[..entries];
@@ -79,15 +91,19 @@ impl<M: Arithmetic> Repeater<M> {
                 // Shifted rows of B have one length and follow each other; repeats use one row.
                 let above = b.entries(term as usize);
                 let (len, stride) = (above.len(), above.len() * run.shift as usize);
+                if len == 0 {
+                    continue;
+                }
+                let (kept, rest) = map[1..].split_at(map[0][0].into());
                 let values = lanes(&b_values[above.start + (first + 1) * stride..], stride, len);
-                for (product, &entry) in map[..len].iter().enumerate() {
+                for &[product, entry] in kept {
                     let sums = &mut sums[usize::from(entry)];
                     let products: [_; LANES] = std::array::from_fn(|lane| {
-                        M::multiply(scales[lane], values[lane][product])
+                        M::multiply(scales[lane], values[lane][usize::from(product)])
                     });
                     *sums = std::array::from_fn(|lane| M::add(sums[lane], products[lane]));
                 }
-                map = &map[len..];
+                map = rest;
             }
             for lane in 0..LANES {
                 let own = (first + lane) * entries..(first + lane + 1) * entries;

@@ -99,6 +99,7 @@ fn check(a: &CsrMatrix<f64>, b: &CsrMatrix<f64>) {
             .map(|&(column, _)| (column as usize).saturating_sub(random.below(5) / 4));
         near.step_by([1, 300, 7, usize::MAX][row % 4]).skip(row % 2).collect()
     });
+    let own_mask = Some(structure(a)).filter(|a| a.width == b.shape()[1]);
     let (none, mask) = (Filter::default(), Some(structure(&mask)));
     let top = |k, by_magnitude| Some(TopK { k, by_magnitude });
     let filters = [
@@ -109,9 +110,13 @@ fn check(a: &CsrMatrix<f64>, b: &CsrMatrix<f64>) {
         Filter { least_rank: rank_key(0.2, false), top_k: top(3, true), ..none },
         Filter { least_rank: rank_key(-0.2, false), top_k: top(5000, false), ..none },
         Filter { mask, upper_triangle: true, top_k: top(20, false), ..none },
+        Filter { mask: own_mask, ..none },
+        Filter { mask: own_mask, upper_triangle: true, ..none },
     ];
     let (a, b) = (structure(a), structure(b));
-    for (index, filter) in filters.into_iter().enumerate() {
+    for (index, filter) in
+        filters.into_iter().enumerate().take(if own_mask.is_some() { 9 } else { 7 })
+    {
         let want = expected(&rows, &filter);
         let pattern = Structure { width: b.width, offsets: &want.0, columns: &want.1 };
         for (threads, budget) in [(1, MIN_BUDGET), (3, 3 * MIN_BUDGET), (5, usize::MAX)] {
@@ -202,6 +207,25 @@ fn repeated_and_shifted_patterns() {
     check(&matrix([200, n], |row, _| (0..9).map(|i| row / 23 + i * i).collect()), &stencil);
     check(&blocks, &stencil);
     check(&stencil, &blocks);
+}
+
+#[test]
+fn runs_of_tiny_rows_and_of_masked_ones() {
+    let n = 2000;
+    let diagonals = |steps: &[usize]| {
+        matrix([n, n], |row, random| {
+            let columns = steps.iter().filter_map(|&step| row.checked_sub(step));
+            columns.filter(|_| random.below(40 * steps.len()) > 0).collect()
+        })
+    };
+    // The last has no triangles, so its own mask leaves nothing.
+    for steps in [&[2, 1, 0][..], &[42, 41, 40, 22, 21, 20, 2, 1], &[15, 13, 11, 9, 7, 5, 3, 1]] {
+        let lower = diagonals(steps);
+        check(&lower, &lower);
+        check(&lower.transpose().unwrap(), &lower.transpose().unwrap());
+    }
+    let gaps = matrix([n, n], |row, _| (0..20).filter(|_| row % 3 > 0).map(|i| i * i).collect());
+    check(&matrix([200, n], |row, _| (0..20).map(|i| row / 23 + i).collect()), &gaps);
 }
 
 #[test]

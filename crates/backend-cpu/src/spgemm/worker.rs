@@ -12,6 +12,7 @@ use super::esc::List;
 use super::filter::{Filter, Sieve};
 use super::given::{accumulate_masked, is_matched, match_short};
 use super::hash::Table;
+use super::kinship::kinship;
 use super::operands::{Operands, Row, SLACK, Sink, Structure};
 use super::plan::{Plan, Work};
 use super::regions::Regions;
@@ -229,7 +230,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             } else if filter.mask.is_some() || filter.upper_triangle && is_worth_clipping {
                 let entries = self.accumulate_piece(next, row.span, out.sink())?;
                 out.finish_rows(1, entries);
-                1
+                1 + self.accumulate_masked_run(next, entries, &work[1..], &mut out)?
             } else if let (count @ 1.., products) =
                 self.gather_batch(work, |chooser, place| chooser.batches(&work[place..]))
             {
@@ -283,6 +284,41 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
             done += count;
         }
         Ok(done)
+    }
+
+    /// Computes the rows after `row`, which has just left `entries`, for as long as both their pattern
+    /// and their mask follow from the row above. Returns how many there were.
+    #[inline(always)]
+    fn accumulate_masked_run(
+        &mut self,
+        row: usize,
+        entries: usize,
+        work: &[Work],
+        out: &mut Output<M::Sum>,
+    ) -> Result<usize> {
+        let Job { pool, operands, filter, .. } = self.job;
+        let (Some(mask), Some(shift)) = (&filter.mask, work.first().and_then(|work| work.shift()))
+        else {
+            return Ok(0);
+        };
+        let follows = |&(index, work): &(usize, &Work)| {
+            work.shift() == Some(shift)
+                && work.products() <= MAX_PRODUCTS
+                && kinship(mask, index).shift() == Some(shift)
+        };
+        let count = (row + 1..).zip(work).take_while(follows).count();
+        if count < MIN_RUN {
+            return Ok(0);
+        }
+        let (above, sink) = out.last_and_sink(entries);
+        self.repeater.reserve(pool)?;
+        self.repeater.accumulate(
+            operands,
+            &Run { rows: row + 1..row + 1 + count, shift, above },
+            sink,
+        );
+        out.finish_rows(count, entries);
+        Ok(count)
     }
 
     /// Computes the rows that [`gather_batch`](Self::gather_batch) noted.
