@@ -1,20 +1,16 @@
-//! Sums the rows of a block, for one column of x or for a strip of columns held in registers.
-//!
-//! A short row is one chain of additions, since the processor overlaps it with its neighbours. A
-//! long one is several. The order of summation depends on nothing but a row's length.
+//! Sums the rows of a block, in the order of its plan where that is faster than as they are stored.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use sparsefuse_core::DType;
 
-use crate::simd::{
-    self, Bf16, F16, Format, Grid, Lanes, MAX_LANES, Native, Portable, Routine, Scalar, Vector,
-};
+use super::order::{BLOCK_ENTRIES, Block, SHORT_ROW};
+use super::sums::{Single, Strip, Sums};
+use crate::simd::{self, Bf16, F16, Grid, LINE, Native, Portable, Routine, Vector};
 
-/// From this length on, a row is summed in several chains.
-const LONG_ROW: usize = 24;
-/// How many entries ahead of the kernel the matrix is prefetched.
+/// How many entries ahead of the kernel the matrix is prefetched, where rows are taken as stored.
 const AHEAD: usize = 512;
 
 /// Rows to sum. The pointers are those of a valid matrix, and the grids hold what it names.
@@ -23,228 +19,161 @@ pub struct Rows {
     /// From the block's first row on.
     pub offsets: *const u64,
     pub count: usize,
-    /// Each of the rows once, if they are not to be taken as stored.
-    pub order: Option<*const [u8]>,
+    /// The plan for just these rows, if there is one.
+    pub block: Option<*const Block>,
     /// Whether the matrix is too large for the cache, and worth prefetching.
     pub streams: bool,
     pub columns: *const u32,
+    /// Where the matrix's columns end.
+    pub end: *const u32,
     pub values: *const u8,
     /// For several columns, its rows are contiguous.
     pub x: Grid,
     /// The columns of the strip. They reach into the kernel's last vector.
     pub width: usize,
-    /// Where each row's sums go, contiguous and in the type of sums.
+    /// Where each row's sums go, contiguous and in the type of sums. Those of a column adjoin.
     pub sums: Grid,
 }
 
-/// What a kernel keeps for one row. The safety rules are those of [`Vector`] and [`Rows`].
-trait Sums: Copy {
-    /// The bytes of an element.
-    const SIZE: usize;
-    /// How many chains fill the pipelines.
-    const CHAINS: usize;
-
-    unsafe fn zero() -> Self;
-    /// Adds the element at `value` times the `width` elements at `x`.
-    unsafe fn add_product(self, value: *const u8, x: *const u8, width: usize) -> Self;
-    fn add(self, other: Self) -> Self;
-    unsafe fn store(self, to: *mut u8, width: usize);
-}
-
-/// The element at `from` in every lane.
+/// `number`, of which the compiler then knows nothing.
 #[inline(always)]
-unsafe fn broadcast<V: Vector, F: Format<V>>(from: *const u8) -> V {
-    // SAFETY: the caller vouches for the processor and the element.
-    unsafe {
-        if F::SIZE > 2 {
-            return V::splat(from.cast::<V::Scalar>().read());
+pub fn hidden(number: usize) -> usize {
+    simd::opaque(std::ptr::without_provenance_mut(number)).addr()
+}
+
+impl Rows {
+    /// # Safety
+    /// `row` is one of the rows.
+    #[inline(always)]
+    pub unsafe fn entries(&self, row: usize) -> Range<usize> {
+        // SAFETY: each of the rows has an offset, and so has the one after them.
+        unsafe { self.offsets.add(row).read() as usize..self.offsets.add(row + 1).read() as usize }
+    }
+
+    /// The same with entries counted from `first`, for values of `size` bytes. The addresses are hidden,
+    /// so that the compiler reaches later entries by constants from them.
+    #[inline(always)]
+    pub fn starting_at(&self, first: usize, size: usize) -> Self {
+        let columns = simd::opaque(self.columns.wrapping_add(first).cast_mut().cast()).cast();
+        Self {
+            columns,
+            values: simd::opaque(self.values.wrapping_add(first * size).cast_mut()),
+            ..*self
         }
-        F::load([from.cast::<u16>().read(); MAX_LANES].as_ptr().cast(), V::LANES)
     }
-}
 
-struct Single<V: Vector, F>(V::Scalar, PhantomData<F>);
-
-impl<V: Vector, F: Format<V>> Single<V, F> {
+    /// The column of one of `count` entries from `first` on. Loads bind, so two share one.
+    ///
+    /// # Safety
+    /// The matrix has those entries.
     #[inline(always)]
-    unsafe fn widen(from: *const u8) -> V::Scalar {
-        // SAFETY: the caller's promises carry over, and a vector starts with its first lane.
-        unsafe { std::mem::transmute_copy(&broadcast::<V, F>(from)) }
-    }
-}
-
-impl<V: Vector, F> Clone for Single<V, F> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<V: Vector, F> Copy for Single<V, F> {}
-
-impl<V: Vector, F: Format<V>> Sums for Single<V, F> {
-    const SIZE: usize = F::SIZE;
-    const CHAINS: usize = 4;
-
-    #[inline(always)]
-    unsafe fn zero() -> Self {
-        Self(V::Scalar::with_bits(0), PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn add_product(self, value: *const u8, x: *const u8, _: usize) -> Self {
-        // SAFETY: the caller's promises carry over.
-        Self(self.0 + unsafe { Self::widen(value) * Self::widen(x) }, PhantomData)
-    }
-
-    #[inline(always)]
-    fn add(self, other: Self) -> Self {
-        Self(self.0 + other.0, PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut u8, _: usize) {
-        // SAFETY: the caller's promises carry over.
-        unsafe { to.cast::<V::Scalar>().write(self.0) }
-    }
-}
-
-struct Strip<V, F, const N: usize>(Lanes<V, N>, PhantomData<F>);
-
-impl<V: Vector, F, const N: usize> Strip<V, F, N> {
-    #[inline(always)]
-    fn count(vector: usize, width: usize) -> usize {
-        if vector + 1 < N { V::LANES } else { width - vector * V::LANES }
-    }
-}
-
-impl<V: Vector, F, const N: usize> Clone for Strip<V, F, N> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<V: Vector, F, const N: usize> Copy for Strip<V, F, N> {}
-
-impl<V: Vector, F: Format<V>, const N: usize> Sums for Strip<V, F, N> {
-    const SIZE: usize = F::SIZE;
-    const CHAINS: usize = 4usize.div_ceil(N);
-
-    #[inline(always)]
-    unsafe fn zero() -> Self {
-        // SAFETY: the caller vouches for the processor.
-        Self(Lanes([unsafe { V::zero() }; N]), PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn add_product(mut self, value: *const u8, x: *const u8, width: usize) -> Self {
-        // SAFETY: the caller's promises carry over.
+    pub unsafe fn column(&self, first: usize, index: usize, count: usize) -> usize {
+        // SAFETY: as the caller promises.
         unsafe {
-            let value = broadcast::<V, F>(value);
-            for vector in 0..N {
-                let x = F::load(x.add(vector * V::LANES * F::SIZE), Self::count(vector, width));
-                self.0.0[vector] = x.mul_add(value, self.0.0[vector]);
+            if index | 1 >= count || cfg!(not(target_pointer_width = "64")) {
+                return self.columns.add(first + index).read() as usize;
+            }
+            let pair = self.columns.add(first + (index & !1)).cast::<u64>().read_unaligned();
+            // Hidden, or the compiler would merge the shift with the scaling, at twice the cost.
+            hidden((pair >> (32 * (index & 1))) as u32 as usize)
+        }
+    }
+
+    /// Asks for `count` entries from `first` on, whose values have `size` bytes.
+    #[inline(always)]
+    fn prefetch(&self, first: usize, count: usize, size: usize) {
+        if self.streams {
+            for line in 0..(count * size).div_ceil(LINE) {
+                simd::prefetch(self.values.wrapping_add(first * size + line * LINE));
+            }
+            for line in 0..(count * size_of::<u32>()).div_ceil(LINE) {
+                simd::prefetch(
+                    self.columns.wrapping_add(first).cast::<u8>().wrapping_add(line * LINE),
+                );
             }
         }
-        self
-    }
-
-    #[inline(always)]
-    fn add(self, other: Self) -> Self {
-        Self(self.0 + other.0, PhantomData)
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut u8, width: usize) {
-        for vector in 0..N {
-            // SAFETY: the caller's promises carry over.
-            unsafe {
-                self.0.0[vector].store(to.add(vector * size_of::<V>()), Self::count(vector, width))
-            };
-        }
     }
 }
 
-/// The kernel. With `PACKED`, x is one contiguous column.
-struct Sum<S, const PACKED: bool>(PhantomData<S>);
+/// The kernel. The safety rules of its functions are those of [`Sums`].
+struct Sum<S>(PhantomData<S>);
 
-impl<S: Sums, const PACKED: bool> Routine for Sum<S, PACKED> {
+impl<S: Sums> Routine for Sum<S> {
     type Args = Rows;
 
     #[inline(always)]
     unsafe fn run(&rows: &Rows) {
         // A copy, which the stores cannot alias.
-        let rows @ &Rows { offsets, count, order, streams, columns, values, width, sums, .. } =
-            &rows;
-        // SAFETY: `Rows` promises these offsets, their entries and the sums.
+        let rows = &rows;
+        // SAFETY: `Rows` promises the plan, its rows, their entries and the sums.
         unsafe {
-            let offset = |row: usize| offsets.add(row).read() as usize;
-            let prefetch = |entry: usize| {
-                simd::prefetch(values.wrapping_add(entry * S::SIZE));
-                simd::prefetch(columns.wrapping_add(entry).cast());
+            let plan = rows.block.map(|block| &*block);
+            let Some(block) = plan.filter(|block| S::UNROLLS || block.is_erratic) else {
+                return Self::as_stored(rows, 0..rows.count);
             };
-            let mut start = offset(0);
-            if let Some(order) = order {
-                // The processor's own prefetcher loses rows that are taken out of order.
-                let mut ahead = offset(count);
-                for &row in &*order {
-                    let (start, end) = (offset(row.into()), offset(usize::from(row) + 1));
-                    if streams {
-                        prefetch(ahead);
-                        simd::prefetch(values.wrapping_add(ahead * S::SIZE + simd::LINE));
+            let mut place = 0;
+            if S::UNROLLS {
+                let own = &rows.starting_at(rows.entries(0).start, S::SIZE);
+                // Only one row of columns is read in each run, which no prefetcher foresees.
+                for run in block.runs() {
+                    let columns = own.columns.add(run.entries.start);
+                    simd::prefetch(columns.cast());
+                    simd::prefetch(columns.add(run.entries.len() - 1).cast());
+                }
+                for run in block.runs() {
+                    place += run.rows.len();
+                    if !S::store_run(own, &run) {
+                        Self::as_stored(rows, run.rows);
                     }
-                    ahead += end - start;
-                    Self::row(rows, start, end).store(sums.at(row.into(), 0), width);
                 }
-                return;
+                macro_rules! lengths {
+                    ($($length:literal)*) => {
+                        const { assert!([$($length),*].len() == SHORT_ROW + 1) };
+                        $(place = Self::of_length::<$length>(own, block, place);)*
+                    };
+                }
+                lengths!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
             }
-            for row in 0..count {
-                let end = offset(row + 1);
-                if streams {
-                    prefetch(start + AHEAD);
-                }
-                Self::row(rows, start, end).store(sums.at(row, 0), width);
-                start = end;
+            for &row in &block.order[place..rows.count] {
+                let entries = rows.entries(row.into());
+                rows.prefetch(entries.start + BLOCK_ENTRIES, 2 * SHORT_ROW, S::SIZE);
+                S::of_row(rows, entries).store(S::place(rows, row.into()), rows.width);
             }
         }
     }
 }
 
-impl<S: Sums, const PACKED: bool> Sum<S, PACKED> {
+impl<S: Sums> Sum<S> {
     #[inline(always)]
-    unsafe fn add_entry(sum: S, rows: &Rows, entry: usize) -> S {
-        let pitch = if PACKED { S::SIZE } else { rows.x.row };
-        // SAFETY: `Rows` promises every entry, and the row of x that it names.
-        unsafe {
-            let x = rows.x.start.add(rows.columns.add(entry).read() as usize * pitch);
-            sum.add_product(rows.values.add(entry * S::SIZE), x, rows.width)
+    unsafe fn as_stored(rows: &Rows, some: Range<usize>) {
+        for row in some {
+            // SAFETY: the caller's promises carry over.
+            unsafe {
+                let entries = rows.entries(row);
+                rows.prefetch(entries.start + AHEAD, 1, S::SIZE);
+                S::of_row(rows, entries).store(S::place(rows, row), rows.width);
+            }
         }
     }
 
+    /// Sums the rows of `LENGTH` entries, which start at `first` in the order, and returns where they
+    /// end. Entries count from the block's first.
     #[inline(always)]
-    unsafe fn row(rows: &Rows, mut entry: usize, end: usize) -> S {
-        // SAFETY: the caller's promises carry over.
+    unsafe fn of_length<const LENGTH: usize>(rows: &Rows, block: &Block, first: usize) -> usize {
+        let (mut place, end) = (first, first + usize::from(block.by_length[LENGTH]));
+        // SAFETY: the plan lists so many rows of this length, and where their entries start.
         unsafe {
-            let mut sum = S::zero();
-            if S::CHAINS > 1 && end - entry >= LONG_ROW {
-                let mut chains = [sum; 4];
-                while entry + S::CHAINS <= end {
-                    for chain in 0..S::CHAINS {
-                        chains[chain] = Self::add_entry(chains[chain], rows, entry + chain);
-                    }
-                    entry += S::CHAINS;
-                }
-                sum = chains[0];
-                for chain in 1..S::CHAINS {
-                    sum = sum.add(chains[chain]);
-                }
+            while place < end {
+                let own =
+                    &rows.starting_at(usize::from(*block.starts.get_unchecked(place)), S::SIZE);
+                // The processor's own prefetcher loses rows that are taken out of order.
+                own.prefetch(BLOCK_ENTRIES, LENGTH, S::SIZE);
+                let row = usize::from(*block.order.get_unchecked(place));
+                S::of_short_row::<LENGTH>(own).store(S::place(rows, row), rows.width);
+                place = hidden(place + 1);
             }
-            while entry < end {
-                sum = Self::add_entry(sum, rows, entry);
-                // Hidden, or the compiler would unroll the loop into three that each mispredict.
-                entry = simd::opaque(std::ptr::without_provenance_mut(entry + 1)).addr();
-            }
-            sum
         }
+        end
     }
 }
 
@@ -256,27 +185,35 @@ pub struct Kernels {
     /// For one column, contiguous and not.
     pub packed_column: Kernel,
     pub strided_column: Kernel,
+    /// For a strip of exactly one vector.
+    pub full_vector: Kernel,
     /// For strips of a rising number of vectors.
     pub strips: [(usize, Kernel); 5],
 }
 
-/// The kernels of one instruction set, in the order of [`DType::ALL`].
+/// The kernels of one instruction set, in the order of [`DType::ALL`]. Those for one column may come
+/// from a narrower set.
 macro_rules! kernels {
-    ($enter:ident, $f32:ty, $f64:ty) => {
+    ($set:tt) => { kernels!($set, $set) };
+    (($enter:ident, $f32:ty, $f64:ty), ($narrow:ident, $narrow_f32:ty, $narrow_f64:ty)) => {
         &[
-            kernels!(@one $enter, $f32, F16, [1, 2, 3, 4, 8]),
-            kernels!(@one $enter, $f32, Bf16, [1, 2, 3, 4, 8]),
-            kernels!(@one $enter, $f32, Native, [1, 2, 3, 4, 8]),
-            kernels!(@one $enter, $f64, Native, [1, 2, 3, 4, 8]),
+            kernels!(@one $enter, $f32, $narrow, $narrow_f32, F16),
+            kernels!(@one $enter, $f32, $narrow, $narrow_f32, Bf16),
+            kernels!(@one $enter, $f32, $narrow, $narrow_f32, Native),
+            kernels!(@one $enter, $f64, $narrow, $narrow_f64, Native),
         ]
     };
-    (@one $enter:ident, $vector:ty, $format:ty, [$($vectors:literal),*]) => {
+    (@one $enter:ident, $vector:ty, $narrow:ident, $column:ty, $format:ty) => {
         Kernels {
             lanes: <$vector as Vector>::LANES,
-            packed_column: $enter::<Sum<Single<$vector, $format>, true>>,
-            strided_column: $enter::<Sum<Single<$vector, $format>, false>>,
-            strips: [$(($vectors, $enter::<Sum<Strip<$vector, $format, $vectors>, false>>)),*],
+            packed_column: $narrow::<Sum<Single<$column, $format, true>>>,
+            strided_column: $narrow::<Sum<Single<$column, $format, false>>>,
+            full_vector: $enter::<Sum<Strip<$vector, $format, 1, true>>>,
+            strips: kernels!(@strips $enter, $vector, $format, 1 2 3 4 8),
         }
+    };
+    (@strips $enter:ident, $vector:ty, $format:ty, $($vectors:literal)*) => {
+        [$(($vectors, $enter::<Sum<Strip<$vector, $format, $vectors, false>>>)),*]
     };
 }
 
@@ -284,22 +221,21 @@ macro_rules! kernels {
 pub static SUPPORTED: LazyLock<Vec<&[Kernels; 4]>> = LazyLock::new(|| {
     let mut sets: Vec<&[Kernels; 4]> = Vec::new();
     #[cfg(target_arch = "x86_64")]
-    if simd::avx512::is_supported() {
-        use simd::avx512::{F32, F64, enter};
-        sets.push(kernels!(enter, F32, F64));
-    }
-    #[cfg(target_arch = "x86_64")]
     if simd::avx2::is_supported() {
         use simd::avx2::{F32, F64, enter};
-        sets.push(kernels!(enter, F32, F64));
+        use simd::avx512::{self, enter as enter_avx512};
+        if avx512::is_supported() {
+            sets.push(kernels!((enter_avx512, avx512::F32, avx512::F64), (enter, F32, F64)));
+        }
+        sets.push(kernels!((enter, F32, F64)));
     }
     #[cfg(target_arch = "aarch64")]
     if simd::neon::is_supported() {
         use simd::neon::{F32, F64, enter};
-        sets.push(kernels!(enter, F32, F64));
+        sets.push(kernels!((enter, F32, F64)));
     }
     use simd::enter_portable as enter;
-    sets.push(kernels!(enter, Portable<f32, 4>, Portable<f64, 2>));
+    sets.push(kernels!((enter, Portable<f32, 4>, Portable<f64, 2>)));
     sets
 });
 
@@ -307,6 +243,11 @@ impl Kernels {
     /// The set for rows of `n` columns. A vector that is wider than a row would straddle cache lines
     /// for nothing.
     pub fn choose(dtype: DType, n: usize) -> &'static Self {
+        let portable = &SUPPORTED[SUPPORTED.len() - 1][dtype as usize];
+        // It is slow only where it converts, or loads part of a vector.
+        if n == portable.lanes && dtype.size() > 2 {
+            return portable;
+        }
         let sets = &SUPPORTED[..(SUPPORTED.len() - 1).max(1)];
         let narrowest = sets.iter().map(|set| &set[dtype as usize]).rfind(|set| set.lanes >= n);
         narrowest.unwrap_or(&sets[0][dtype as usize])
@@ -314,6 +255,9 @@ impl Kernels {
 
     /// The kernel for the next strip of `columns` that are left, and how many it takes.
     pub fn strip(&self, columns: usize) -> (Kernel, usize) {
+        if columns == self.lanes {
+            return (self.full_vector, columns);
+        }
         let fits = |(vectors, _): &&(usize, Kernel)| *vectors <= columns.div_ceil(self.lanes);
         let &(vectors, kernel) = self.strips.iter().rfind(fits).unwrap_or(&self.strips[0]);
         (kernel, columns.min(vectors * self.lanes))

@@ -1,12 +1,16 @@
 //! CSR times dense, and the entry-wise CSR calls.
 //!
-//! `product` cuts the rows into tasks and blocks, `order` says in which order a block's rows are best
-//! taken, and `kernels` sums them. The dense product's epilogue finishes each block.
+//! `order` cuts the rows into blocks and says how each is best taken, `product` shares them out, and
+//! `kernels` goes through a block with the `sums` of each row. The dense product's epilogue finishes each block.
 
+mod column;
 mod entries;
 mod kernels;
 mod order;
 mod product;
+mod sums;
+#[cfg(test)]
+mod tests;
 
 use sparsefuse_core::ops::{
     CsrArrays, CsrOps, CsrPattern, CsrSum, Output, PatternBuffers, ScaleRows, Spmm,
@@ -26,7 +30,7 @@ impl CsrOps for Cpu {
     type SpmmPlan = RowOrder;
 
     fn plan_spmm(&self, pattern: CsrPattern<'_, Self>) -> Result<Option<RowOrder>> {
-        RowOrder::new(offsets_of(pattern)).map(Some)
+        RowOrder::new(offsets_of(pattern), &pattern.columns[..pattern.nnz]).map(Some)
     }
 
     fn launch_spmm<T: Element>(&self, mut call: Spmm<'_, T, Self>) -> Result<()> {

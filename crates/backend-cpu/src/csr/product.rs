@@ -10,11 +10,11 @@ use sparsefuse_core::{Activation, Element};
 
 use super::kernels::{Kernel, Kernels, Rows};
 use super::offsets_of;
-use super::order::{BLOCK_ROWS, LIGHT_BLOCK, RowOrder};
+use super::order::{BLOCK_ROWS, Block, RowOrder};
 use crate::Cpu;
 use crate::gemm::tasks::Team;
 use crate::gemm::{KernelSet, Sums, Term, Terms, blocks};
-use crate::simd::{Grid, LINE, Lines, Scalar};
+use crate::simd::{self, Grid, LINE, Lines, Scalar};
 
 /// The sums of a block stay within this many cache lines.
 const SUM_LINES: usize = 512;
@@ -29,6 +29,9 @@ const TASKS_PER_WORKER: usize = 8;
 const TASK_CYCLES: usize = 40_000;
 /// A thread's share of a matrix stays in its own cache up to this size.
 const CACHED_BYTES: usize = 1 << 20;
+const PAGE_BYTES: usize = 4096;
+/// Stores this far behind are still in flight.
+const SHADOW_BYTES: usize = 2 * LINE;
 
 /// An [`Spmm`]. Its grids are valid while the call that it was made from is borrowed.
 pub struct Product<'a> {
@@ -39,7 +42,7 @@ pub struct Product<'a> {
     n: usize,
     x: Grid,
     terms: Terms,
-    kernels: &'static Kernels,
+    pub kernels: &'static Kernels,
     dense: &'static KernelSet,
 }
 
@@ -72,7 +75,7 @@ impl<'a> Product<'a> {
                 residual: epilogue.residual.as_ref().map(addend),
                 out,
             },
-            kernels: Kernels::choose(T::DTYPE, call.n),
+            kernels: Kernels::choose(T::DTYPE, if call.x.at.column == 1 { call.n } else { 1 }),
             dense: KernelSet::best(T::DTYPE),
         }
     }
@@ -87,13 +90,23 @@ impl<'a> Product<'a> {
         let tasks = if team.workers > 1 { team.workers * each } else { 1 };
         let streams = self.values.len() + size_of_val(self.columns) > CACHED_BYTES * team.workers;
         team.run(tasks, &|_, task| {
-            let [mut row, end] =
-                [task, task + 1].map(|task| self.row_at(task * items.div_ceil(tasks)));
-            while row < end {
-                let block = row..end.min((row + 1).next_multiple_of(BLOCK_ROWS));
-                row = block.end;
-                // SAFETY: the caller's promises carry over, and tasks have separate rows.
-                unsafe { self.multiply_block(block, streams) };
+            let own = [task, task + 1].map(|task| task * items.div_ceil(tasks));
+            // SAFETY: the caller's promises carry over, and tasks have separate rows.
+            let multiply = |(rows, plan)| unsafe { self.multiply_block(rows, plan, streams) };
+            match self.order {
+                Some(order) => {
+                    let bounds = order.bounds();
+                    let [first, end] =
+                        own.map(|item| self.nearest(item, bounds.len(), |at| bounds[at]));
+                    (first..end)
+                        .map(|index| order.block(index, streams))
+                        .map(|(rows, plan)| (rows, Some(plan)))
+                        .for_each(multiply);
+                }
+                None => {
+                    let [first, end] = own.map(|item| self.nearest(item, rows + 1, |row| row));
+                    blocks(first..end, BLOCK_ROWS).map(|rows| (rows, None)).for_each(multiply);
+                }
             }
         });
     }
@@ -104,24 +117,18 @@ impl<'a> Product<'a> {
         items.saturating_mul(1 + steps)
     }
 
-    /// The row at which a task starts if it should start at `item`.
-    fn row_at(&self, item: usize) -> usize {
-        let rows = self.offsets.len() - 1;
-        let (mut row, mut end) = (0, rows);
-        while row < end {
-            let middle = row.midpoint(end);
-            (row, end) = match middle + (self.offsets[middle + 1] as usize) < item {
-                true => (middle + 1, end),
-                false => (row, middle),
+    /// Which of `count` rising rows, from the first to the end of the last, starts nearest to `item`.
+    fn nearest(&self, item: usize, count: usize, row: impl Fn(usize) -> usize) -> usize {
+        let start = |index| row(index) + self.offsets[row(index)] as usize;
+        let (mut low, mut high) = (0, count - 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = match start(middle).midpoint(start(middle + 1)) < item {
+                true => (middle + 1, high),
+                false => (low, middle),
             };
         }
-        let first = row - row % BLOCK_ROWS;
-        let block_end = self.offsets.get(first + BLOCK_ROWS);
-        if block_end.is_some_and(|end| end - self.offsets[first] <= LIGHT_BLOCK) {
-            first
-        } else {
-            row
-        }
+        low
     }
 
     fn is_by_column(&self) -> bool {
@@ -143,10 +150,22 @@ impl<'a> Product<'a> {
         let size = self.dense.dtype.size();
         (alpha, activation, size) == (1.0, Activation::None, self.dense.sum_size())
             && c.or(bias).or(residual).is_none()
-            && (self.is_by_column() || out.grid.column == size)
+            && size == if self.is_by_column() { out.grid.row } else { out.grid.column }
+            && !self.shadows_x()
     }
 
-    unsafe fn multiply_block(&self, block: Range<usize>, streams: bool) {
+    /// Whether each row of the output lies at about the same place in its page as that row of x. A
+    /// load that follows a store to the same place waits for it, which would leave the rows of a
+    /// banded matrix no overlap.
+    fn shadows_x(&self) -> bool {
+        let (x, out) = (self.x, self.terms.out.grid);
+        let ahead = out.start.addr().wrapping_sub(x.start.addr());
+        x.row == out.row
+            && x.row <= SHADOW_BYTES
+            && ahead.wrapping_add(SHADOW_BYTES) % PAGE_BYTES <= 2 * SHADOW_BYTES
+    }
+
+    unsafe fn multiply_block(&self, block: Range<usize>, plan: Option<&Block>, streams: bool) {
         let entries =
             |rows: Range<usize>| (self.offsets[rows.end] - self.offsets[rows.start]) as usize;
         let is_giant = |row: &usize| entries(*row..row + 1) >= 2 * PIECE_ENTRIES;
@@ -155,25 +174,29 @@ impl<'a> Product<'a> {
         unsafe {
             if entries(block.clone()) >= 2 * PIECE_ENTRIES {
                 for row in block.clone().filter(is_giant) {
-                    self.multiply_rows(start..row, streams);
+                    self.multiply_rows(start..row, None, streams);
                     self.multiply_giant(row);
                     start = row + 1;
                 }
             }
-            self.multiply_rows(start..block.end, streams);
+            // With a plan, a giant row is a block of its own.
+            self.multiply_rows(start..block.end, plan, streams);
         }
     }
 
-    /// The rows lie in one block.
-    unsafe fn multiply_rows(&self, rows: Range<usize>, streams: bool) {
+    /// The rows lie in one block. Unless there are none, they are all of a planned one.
+    unsafe fn multiply_rows(&self, rows: Range<usize>, plan: Option<&Block>, streams: bool) {
         let (mut lines, sum_size) = (Lines::<SUM_LINES>::new(), self.dense.sum_size());
         let is_bare = self.is_bare();
         // Every strip of a few rows comes before the next rows, while their entries and the lines of
         // x that they share are in the cache.
         let widest = self.strip(0).1 * sum_size;
-        for rows in blocks(rows, (SUM_LINES * LINE / widest).min(BLOCK_ROWS)) {
-            let order = self.order.filter(|_| rows.len() == BLOCK_ROWS);
-            let order = order.and_then(|order| order.of_block(rows.start)).map(std::ptr::from_ref);
+        let at_once = SUM_LINES * LINE / widest;
+        let block = plan.filter(|_| rows.len() <= at_once).map(std::ptr::from_ref);
+        for rows in blocks(rows, at_once) {
+            if streams && !is_bare {
+                self.prefetch_terms(&rows);
+            }
             let offsets = &self.offsets[rows.start..=rows.end];
             let mut column = 0;
             while column < self.n {
@@ -184,13 +207,23 @@ impl<'a> Product<'a> {
                 };
                 // SAFETY: the caller's promises carry over, and the lines hold the widest strip.
                 unsafe {
-                    kernel(&Rows { order, streams, ..self.rows(offsets, column, width, sums) });
+                    kernel(&Rows { block, streams, ..self.rows(offsets, column, width, sums) });
                     if !is_bare {
                         self.finish(sums, [rows.start, column], [rows.len(), width]);
                     }
                 }
                 column += width;
             }
+        }
+    }
+
+    /// Asks for the narrow terms of `rows`. The epilogue would meet all their misses at once.
+    fn prefetch_terms(&self, rows: &Range<usize>) {
+        let Terms { c, residual, out, .. } = self.terms;
+        let grids = [c, residual, Some(out)].into_iter().flatten().map(|term| term.grid);
+        for grid in grids.filter(|grid| grid.row <= LINE) {
+            let lines = (0..rows.len() * grid.row).step_by(LINE);
+            lines.for_each(|bytes| simd::prefetch(grid.at(rows.start, 0).wrapping_add(bytes)));
         }
     }
 
@@ -224,9 +257,10 @@ impl<'a> Product<'a> {
         Rows {
             offsets: offsets.as_ptr(),
             count: offsets.len() - 1,
-            order: None,
+            block: None,
             streams: false,
             columns: self.columns.as_ptr(),
+            end: self.columns.as_ptr_range().end,
             values: self.values.as_ptr(),
             x: self.x.from(0, column),
             width,
@@ -263,57 +297,5 @@ unsafe fn add_to_first_row<S: Scalar>(grid: Grid, [rows, columns]: [usize; 2]) {
         let at = |row| grid.at(row, column).cast::<S>();
         // SAFETY: as the caller promises.
         unsafe { at(0).write((1..rows).fold(at(0).read(), |sum, row| sum + at(row).read())) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use sparsefuse_core::ops::{CsrArrays, Epilogue, Output, Placement};
-    use sparsefuse_core::{DType, with_element};
-
-    use super::super::kernels::SUPPORTED;
-    use super::*;
-
-    /// The values are small integers, so every order of summation is exact.
-    fn check<T: Element>(kernels: &'static Kernels, n: usize, pitch: usize) {
-        let (offsets, k) = ([0, 3, 3, 30, 31], 31);
-        let columns: Vec<u32> = (0..k as u32).collect();
-        let numbers =
-            |len: usize| Vec::from_iter((0..len).map(|i| T::from_f64((i * i % 5) as f64 - 2.0)));
-        let (values, x, mut out) = (numbers(k), numbers(k * pitch), numbers(4 * n));
-        let at = |rows, pitch| Placement::new(0, [1, rows, n], [0, pitch, 1]);
-        let (alpha, beta, activation) = (1.0, 0.0, Activation::None);
-        let mut call = Spmm::<T, Cpu> {
-            a: CsrArrays {
-                shape: [4, k],
-                nnz: k,
-                offsets: &offsets,
-                columns: &columns,
-                values: &values,
-            },
-            plan: None,
-            n,
-            x: Operand { memory: &x, at: at(k, pitch) },
-            epilogue: Epilogue { alpha, beta, c: None, bias: None, activation, residual: None },
-            out: Output { memory: &mut out, at: at(4, n) },
-        };
-        // SAFETY: the call is valid, and the processor supports the kernels.
-        unsafe { Product { kernels, ..Product::new(&mut call) }.multiply() };
-        for (index, actual) in out.iter().enumerate() {
-            let entries = offsets[index / n] as usize..offsets[index / n + 1] as usize;
-            let product =
-                |entry: usize| values[entry].to_f64() * x[entry * pitch + index % n].to_f64();
-            let expected: f64 = entries.map(product).sum();
-            assert_eq!(actual.to_f64(), expected, "{} lanes, {n} of {}", kernels.lanes, T::DTYPE);
-        }
-    }
-
-    #[test]
-    fn every_instruction_set_multiplies_every_width() {
-        for (set, dtype) in SUPPORTED.iter().flat_map(|set| set.iter().zip(DType::ALL)) {
-            for (n, padding) in (1..200).flat_map(|n| [(n, 0), (n, 3)]) {
-                with_element!(dtype, T => check::<T>(set, n, n + padding));
-            }
-        }
     }
 }

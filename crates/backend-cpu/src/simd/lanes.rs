@@ -15,6 +15,8 @@ pub trait Scalar:
     /// Drops the bits that do not fit.
     fn with_bits(bits: u64) -> Self;
     fn bits(self) -> u64;
+    /// `self·factor + term`, rounded once.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
 }
 
 macro_rules! scalar {
@@ -33,6 +35,11 @@ macro_rules! scalar {
             #[inline(always)]
             fn bits(self) -> u64 {
                 self.to_bits() as _
+            }
+
+            #[inline(always)]
+            fn mul_add(self, factor: Self, term: Self) -> Self {
+                <$type>::mul_add(self, factor, term)
             }
         }
     )*};

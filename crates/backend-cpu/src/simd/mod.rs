@@ -52,6 +52,8 @@ pub trait Routine {
 pub trait Vector: Copy {
     type Scalar: Scalar;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Scalar>();
+    /// Whether [`mul_add`](Self::mul_add) rounds once.
+    const FUSES: bool = true;
 
     unsafe fn splat(value: Self::Scalar) -> Self;
     /// Loads `count` values, and zeros the other lanes.

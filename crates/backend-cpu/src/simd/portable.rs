@@ -32,6 +32,7 @@ macro_rules! lanewise {
 
 impl<S: Scalar, const N: usize> Vector for Portable<S, N> {
     type Scalar = S;
+    const FUSES: bool = false;
 
     #[inline(always)]
     unsafe fn splat(value: S) -> Self {
