@@ -21,6 +21,8 @@ pub struct Method {
     pub samples: usize,
     /// Long enough to hide the cost of starting a sample and of waiting for it.
     pub shortest_sample: Duration,
+    /// A sample of calls that wait for their own work is the mean of as many as fill this time.
+    pub shortest_blocking_sample: Duration,
     /// Fewer samples are taken, but at least three, where all of them would last longer than this.
     pub patience: Duration,
     /// Makes [`time_queued`](Self::time_queued) measure in short rounds, so that it can take turns
@@ -34,6 +36,7 @@ impl Default for Method {
             rotation_bytes: 256 << 20,
             samples: 15,
             shortest_sample: Duration::from_millis(3),
+            shortest_blocking_sample: Duration::ZERO,
             patience: Duration::from_secs(1),
             after_round: None,
         }
@@ -44,7 +47,8 @@ impl Method {
     /// The usual settings for a kind of device.
     ///
     /// CUDA's events make short samples exact. A long run would reach the card's power limit, and
-    /// could not be compared with the short ones by which other libraries are timed.
+    /// could not be compared with the short ones by which other libraries are timed. A CPU's first
+    /// calls find its threads asleep, so there a short call is repeated, as other libraries' are.
     ///
     /// ```
     /// # use {sparsefuse::prelude::*, sparsefuse_cli::timing::*};
@@ -54,6 +58,10 @@ impl Method {
         match kind {
             DeviceKind::Cuda => {
                 Self { samples: 7, shortest_sample: Duration::from_micros(700), ..Self::default() }
+            }
+            DeviceKind::Cpu => {
+                let usual = Self::default();
+                Self { shortest_blocking_sample: usual.shortest_sample, ..usual }
             }
             _ => Self::default(),
         }
@@ -138,8 +146,13 @@ impl Method {
         let (warm_up, mut result) = timed()?;
         let mut times = vec![Duration::ZERO; self.samples_of(warm_up)];
         for time in &mut times {
-            drop(result);
-            (*time, result) = timed()?;
+            let mut calls = 0;
+            while calls == 0 || *time < self.shortest_blocking_sample && calls < MAX_CALLS as u32 {
+                drop(result);
+                let (one, latest) = timed()?;
+                (*time, calls, result) = (*time + one, calls + 1, latest);
+            }
+            *time /= calls;
         }
         Ok((median(times).as_secs_f64() * 1e6, result))
     }
