@@ -131,7 +131,11 @@ pub(crate) fn check_uncrowded<T: Element, D: Sparse24Ops>(
     operand: &'static str,
     matrix: View<'_, T, D>,
 ) -> Result<()> {
-    let Some([row, group]) = device.find_crowded_group(Matrix::new(operand, matrix)?)? else {
+    let Matrix { shape: [n, k], elements } = Matrix::new(operand, matrix)?;
+    // What a stride of 0 repeats need not be searched again, and may be more than memory holds.
+    let Placement { row, column, .. } = elements.at;
+    let shape = [if row == 0 { n.min(1) } else { n }, if column == 0 { k.min(4) } else { k }];
+    let Some([row, group]) = device.find_crowded_group(Matrix { shape, elements })? else {
         return Ok(());
     };
     let found = format_args!("more than two non-zeros in row {row}, group {group}");

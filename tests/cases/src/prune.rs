@@ -1,10 +1,10 @@
 //! Pruning, `compress24`, decompression, import and export, bit for bit.
 
-use sparsefuse_core::{DType, with_element};
+use sparsefuse_core::{DType, Layout, with_element};
 use sparsefuse_ops_sparse::Sparse24Matrix;
 use sparsefuse_ops_sparse::reference::{Ranking, decompress24, prune24_by};
 
-use crate::array::{Array, Storage};
+use crate::array::{Array, Storage, Stored};
 use crate::compare::{Wanted, compare};
 use crate::matmul::Subjects;
 use crate::matmul::case::Form;
@@ -368,6 +368,11 @@ fn errors(pruning: &mut Pruning) {
         "[2, 8]",
     );
     pruning.expect_invalid(Source::Refill(stored(&[2, 8]), stored(&[3, 8])), "out", "[2, 8]");
+    for shape in [[1 << 40, 1 << 20], [3, 1 << 60]] {
+        let layout = Layout::strided(shape, [0, 0]).expect("a valid shape");
+        let repeated = Stored { layout, memory: Values::narrow(dtype, &[1.0]) };
+        pruning.expect_invalid(Source::Compress(repeated), "weights", "row 0, group 0");
+    }
     let scores = |shape: &[usize]| Array::random(shape, &[], 1.0).store(DType::F32);
     for (by, operand, words) in [
         (By::ColumnScales(scores(&[2])), "column_scales", "expected [8]"),

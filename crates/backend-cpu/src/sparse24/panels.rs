@@ -84,9 +84,6 @@ pub unsafe fn expand(set: &KernelSet, packed: &PackedWeights, out: Grid) {
 
 /// The first `[row, group]` with over two non-zeros. `dense` must hold `[n, k]` of the set's type.
 pub unsafe fn find_crowded(set: &KernelSet, dense: Grid, [n, k]: [usize; 2]) -> Option<[usize; 2]> {
-    // What a stride of 0 repeats need not be searched again.
-    let (n, k) =
-        (if dense.row == 0 { n.min(1) } else { n }, if dense.column == 0 { k.min(4) } else { k });
     let (layout, groups) = (Chunk::new(set.dtype), k.div_ceil(4));
     let first = AtomicUsize::new(usize::MAX);
     for_each_panel(set, [n, k], &|_, rows| {
