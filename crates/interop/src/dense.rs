@@ -1,8 +1,10 @@
 //! Other crates' dense arrays as operands and outputs.
 
 use std::borrow::Cow;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use sparsefuse_backend_cpu::Cpu;
+use sparsefuse_backend_cpu::{Cpu, CpuBuffer};
 use sparsefuse_core::{Device, Element, Error, Layout, Result, Tensor, View, ViewMut, Weights};
 
 use crate::{HOST, try_with_capacity};
@@ -46,8 +48,25 @@ pub trait AsDenseMut<T: Element> {
 /// A dense array on the host, borrowed or copied. `&dense` is an operand on the CPU.
 #[derive(Clone, Debug)]
 pub struct Dense<'a, T: Element> {
-    values: Cow<'a, [T]>,
+    values: Values<'a, T>,
     layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+enum Values<'a, T: Element> {
+    Given(Cow<'a, [T]>),
+    Copied(Arc<CpuBuffer<T>>),
+}
+
+impl<T: Element> Deref for Values<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Given(values) => values,
+            Self::Copied(values) => values,
+        }
+    }
 }
 
 impl<'a, T: Element> Dense<'a, T> {
@@ -60,7 +79,20 @@ impl<'a, T: Element> Dense<'a, T> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn new(values: impl Into<Cow<'a, [T]>>, layout: Layout) -> Result<Self> {
-        let values = values.into();
+        Self::checked(Values::Given(values.into()), layout)
+    }
+
+    /// An array with no gaps, whose elements `fill` writes in the order of memory.
+    pub(crate) fn copied(
+        layout: Layout,
+        fill: impl FnOnce(&mut [T]) -> Result<()>,
+    ) -> Result<Self> {
+        let mut copy = HOST.allocate(layout.shape().count())?;
+        fill(&mut copy)?;
+        Self::checked(Values::Copied(Arc::new(copy)), layout)
+    }
+
+    fn checked(values: Values<'a, T>, layout: Layout) -> Result<Self> {
         HOST.view::<T>(&values, layout)?;
         Ok(Self { values, layout })
     }

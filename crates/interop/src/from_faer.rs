@@ -42,19 +42,18 @@ fn dense<T: Element>(matrix: MatRef<'_, T>) -> Result<Dense<'_, T>> {
     let by_rows = matrix.col_stride().unsigned_abs() < matrix.row_stride().unsigned_abs();
     let matrix = if by_rows { matrix.transpose() } else { matrix };
     let layout = Layout::packed([matrix.ncols(), matrix.nrows()])?;
-    let (count, rows) = (layout.shape().count(), matrix.nrows());
-    let mut copy = try_with_capacity(count)?;
-    let columns = copy.spare_capacity_mut()[..count].par_chunks_mut(rows).enumerate();
-    columns.with_min_len(LEAST_SHARED / rows).for_each(|(column, to)| {
-        let from = matrix.col(column);
-        match from.try_as_col_major() {
-            Some(from) => _ = to.write_copy_of_slice(from.as_slice()),
-            None => to.iter_mut().zip(from.iter()).for_each(|(to, &from)| _ = to.write(from)),
-        }
-    });
-    // SAFETY: every column has been written.
-    unsafe { copy.set_len(count) };
-    Dense::new(copy, if by_rows { layout } else { layout.t() })
+    let rows = matrix.nrows();
+    Dense::copied(if by_rows { layout } else { layout.t() }, |copy| {
+        let columns = copy.par_chunks_mut(rows).enumerate();
+        columns.with_min_len(LEAST_SHARED / rows).for_each(|(column, to)| {
+            let from = matrix.col(column);
+            match from.try_as_col_major() {
+                Some(from) => to.copy_from_slice(from.as_slice()),
+                None => to.iter_mut().zip(from.iter()).for_each(|(to, &from)| *to = from),
+            }
+        });
+        Ok(())
+    })
 }
 
 fn vector<T: Element>(column: ColRef<'_, T>) -> Result<Dense<'_, T>> {

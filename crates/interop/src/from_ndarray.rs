@@ -1,8 +1,6 @@
 use ndarray::{Array, ArrayRef, ArrayView, ArrayViewMut, Dimension, Slice};
 use sparsefuse_backend_cpu::Cpu;
-use sparsefuse_core::{
-    Device, Element, Error, Layout, MAX_RANK, Result, Shape, Tensor, ViewMut, try_filled,
-};
+use sparsefuse_core::{Device, Element, Error, Layout, MAX_RANK, Result, Shape, Tensor, ViewMut};
 
 use crate::dense::unborrowable;
 use crate::{AsDense, AsDenseMut, Dense, HOST};
@@ -27,9 +25,10 @@ impl<T: Element, I: Dimension> AsDense<T> for ArrayRef<T, I> {
         {
             return Dense::new(values, layout);
         }
-        let mut copy = try_filled(T::default(), self.len())?;
-        ArrayViewMut::from_shape(self.raw_dim(), &mut copy).map_err(mismatch)?.assign(self);
-        Dense::new(copy, Layout::packed(self.shape())?)
+        Dense::copied(Layout::packed(self.shape())?, |copy| {
+            ArrayViewMut::from_shape(self.raw_dim(), copy).map_err(mismatch)?.assign(self);
+            Ok(())
+        })
     }
 }
 

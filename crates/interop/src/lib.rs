@@ -48,5 +48,6 @@ pub mod prelude {
 /// Shorter arrays are copied on the calling thread.
 const LEAST_SHARED: usize = 1 << 16;
 
-/// Makes views, which then serve on any `Cpu`.
-static HOST: LazyLock<Cpu> = LazyLock::new(|| Cpu::with_pool_limit(0));
+/// Makes views, which then serve on any `Cpu`, and keeps the memory of recent copies: fresh pages
+/// take longer than the copying.
+static HOST: LazyLock<Cpu> = LazyLock::new(|| Cpu::with_pool_limit(64 << 20));
