@@ -16,14 +16,32 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// M, N and K. faer pads the columns of the odd ones, which are then copied.
 const SHAPES: [[usize; 3]; 6] =
     [[64, 64, 64], [256; 3], [1024; 3], [1001, 999, 1003], [16, 2048, 2048], [2048, 128, 512]];
-const TIME_FOR_EACH: Duration = Duration::from_millis(300);
+const TIME_FOR_EACH: Duration = Duration::from_millis(400);
+const FEWEST_ROUNDS: usize = 3;
+const ROUND: Duration = Duration::from_millis(10);
+/// Lets the threads of one crate go to sleep before the other starts.
+const REST: Duration = Duration::from_millis(2);
+
+/// The median of the calls that fill a round.
+fn round<R>(work: &dyn Fn() -> Result<R>) -> Result<Duration> {
+    std::thread::sleep(REST);
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || start.elapsed() < ROUND {
+        let start = Instant::now();
+        drop(black_box(work()?));
+        times.push(start.elapsed());
+    }
+    times.sort();
+    Ok(times[(times.len() - 1) / 2])
+}
 
 /// Each crate's times over ours.
 #[derive(Default)]
 struct Ratios(BTreeMap<&'static str, Vec<f64>>);
 
 impl Ratios {
-    /// Takes turns, and compares the median times. `agree` checks our result against theirs.
+    /// Takes turns, and compares the best rounds, since other work on the machine only adds time.
+    /// `agree` checks our result against theirs.
     fn race<R>(
         &mut self,
         (peer, case): (&'static str, &str),
@@ -34,18 +52,12 @@ impl Ratios {
         if !agree(&theirs()?, &ours()?) {
             return Err(format!("{peer} and sparsefuse disagree on {case}").into());
         }
-        let (start, mut times) = (Instant::now(), [Vec::new(), Vec::new()]);
-        while times[0].len() < 3 || start.elapsed() < TIME_FOR_EACH {
-            for (work, times) in [&theirs as &dyn Fn() -> _, &ours].into_iter().zip(&mut times) {
-                let start = Instant::now();
-                drop(black_box(work()?));
-                times.push(start.elapsed());
-            }
+        let (start, mut rounds, mut best) = (Instant::now(), 0, [Duration::MAX; 2]);
+        while rounds < FEWEST_ROUNDS || start.elapsed() < TIME_FOR_EACH {
+            best = [best[0].min(round(&theirs)?), best[1].min(round(&ours)?)];
+            rounds += 1;
         }
-        let [theirs, ours] = times.map(|mut times| {
-            times.sort();
-            times[times.len() / 2]
-        });
+        let [theirs, ours] = best;
         let ratio = theirs.div_duration_f64(ours);
         println!("{peer:16}{case:24}{theirs:>10.1?}{ours:>10.1?}{ratio:>7.2}×");
         self.0.entry(peer).or_default().push(ratio);
