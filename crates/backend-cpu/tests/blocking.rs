@@ -83,11 +83,12 @@ fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 
     let products = a
         .chunks(k)
         .flat_map(|a| w.chunks(k).map(|w| a.iter().zip(w).map(|(a, w)| a * w).sum::<i32>()));
-    // The product alone, added to the output, or gated by itself and then added.
-    let form = random.below(3);
-    let results = products.zip(&earlier).map(|(sum, earlier)| match form {
+    // The product alone, added to the output with a bias, or gated by itself and then added.
+    let (form, bias) = (random.below(3), random.integers(n));
+    let terms = earlier.iter().zip(bias.iter().cycle());
+    let results = products.zip(terms).map(|(sum, (earlier, bias))| match form {
         0 => sum,
-        1 => sum + earlier,
+        1 => sum + bias + earlier,
         _ => sum * sum + earlier,
     });
     let out_transposed = random.below(4) == 0;
@@ -96,6 +97,8 @@ fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 
     let device = Cpu::new();
     let mut a = Guarded::new::<T>(&a, [m, k], random.below(3) == 0);
     let mut w = Guarded::new::<T>(&w, [n, k], random.below(2) == 0);
+    let mut bias = Guarded::new::<T>(&bias, [1, n], false);
+    let bias = device.view::<T>(&*bias.memory(), Layout::packed([n]).unwrap()).unwrap();
     let (a, w) = (a.view::<T>(), w.view::<T>());
     let (prepacked, sparse) = (device.prepack(w).unwrap(), device.compress24(w).unwrap());
     let (kernels, mut plans) = (device.matmul_kernels(), Vec::new());
@@ -104,6 +107,9 @@ fn check<T: Element>(random: &mut Random, pool: &ThreadPool, [m, n, k]: [usize; 
             let mut product = device.matmul(a, weights);
             if forced > 0 {
                 product = product.kernel(kernels[random.below(kernels.len())]);
+            }
+            if form == 1 {
+                product = product.bias(bias);
             }
             if form == 2 {
                 product = product.gated(weights);
@@ -142,7 +148,19 @@ fn every_split_gives_the_exact_product_within_bounds() {
             with_element!(DType::ALL[turn % 4], T => check::<T>(&mut random, pool, extents)),
         );
     }
-    for path in ["outer lanes=M", "dot lanes=M", "segments", "expanded", "permute24 small"] {
+    for path in ["outer lanes=M", "dot lanes=M", "segments", "permute24", "gather24", "small"] {
         assert!(plans.iter().any(|plan| plan.contains(path)), "no product ran with {path}");
+    }
+}
+
+#[test]
+fn refilling_narrow_or_shallow_weights_changes_their_product() {
+    let device = Cpu::new();
+    for [n, k] in [[3, 100], [100, 8]] {
+        let filled = |value: f32, rows| device.upload(&vec![value; rows * k], [rows, k]).unwrap();
+        let mut weights = device.prune24(&filled(1.0, n)).run().unwrap();
+        device.refill24(&filled(2.0, n), &mut weights).unwrap();
+        let product = device.matmul(&filled(1.0, 1), weights.t()).run().unwrap();
+        assert_eq!(product.to_vec().unwrap(), vec![k as f32; n]);
     }
 }

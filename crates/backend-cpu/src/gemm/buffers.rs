@@ -19,6 +19,8 @@ pub struct Buffers {
     pub gating: Grid,
     /// The cells of part of a band of each, transposed.
     pub turned: [Grid; 2],
+    /// The bias, once for each row of a band whose rows are joined.
+    pub bias: Grid,
     /// The size of them all.
     pub bytes: usize,
 }
@@ -30,7 +32,7 @@ impl Buffers {
         let mut bytes = 0;
         let mut take = |count: usize, row: usize, column: usize| {
             let grid = Grid { start: start.wrapping_add(bytes), row, column };
-            bytes += count * row;
+            bytes += (count * row).next_multiple_of(LINE);
             grid
         };
         let (set, cells) = (plan.set, plan.split.cells.longest());
@@ -52,12 +54,16 @@ impl Buffers {
             _ => band,
         };
         let gated = problem.products() - 1;
-        let sums = take(kept_rows, odd_lines(cells * LINE), set.sum_size());
+        let pitch =
+            if plan.joins_sums { plan.lanes * set.sum_size() } else { odd_lines(cells * LINE) };
+        let sums = take(kept_rows, pitch, set.sum_size());
         let gating = take(gated * task_rows, sums.row, sums.column);
 
         let lanes = usize::from(plan.drain == Drain::Turned) * TURNED_LANES.min(cells * width);
         let row_bytes = odd_lines(band * set.sum_size());
         let turned = [take(lanes, row_bytes, LINE), take(gated * lanes, row_bytes, LINE)];
-        Self { panels, rows, sums, gating, turned, bytes }
+        let (repeats, size) = (plan.joins_sums && problem.bias.is_some(), set.dtype.size());
+        let bias = take(usize::from(repeats) * band, plan.lanes.wrapping_mul(size), size);
+        Self { panels, rows, sums, gating, turned, bias, bytes }
     }
 }

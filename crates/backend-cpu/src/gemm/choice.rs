@@ -23,6 +23,9 @@ const ROW: f32 = 4.0;
 const FOLD: f32 = 4.0;
 /// A step of a tile takes this long however few its sums are, since each waits for the last.
 const LATENCY: f32 = 4.0;
+/// Rows of fewer vectors than this are worth joining, if there are this many of them.
+const SHORT_ROW: usize = 4;
+pub const JOINED_ROWS: usize = 16;
 /// The most rows that share one copy of the panels. It bounds the scratch memory for their sums.
 pub const MAX_ROWS: usize = 1056;
 
@@ -38,21 +41,31 @@ pub struct Choice {
 }
 
 /// The fastest way, with the kernel that the call names if it does.
-pub fn choose(problem: &Problem) -> Result<Choice> {
-    let sides = problem.sides();
+#[inline]
+pub fn choose(problem: &Problem, [tokens, weights]: [&Side; 2]) -> Result<Choice> {
+    // Each method, and whether it is swapped.
+    let ways: &[_] = match weights.order {
+        Order::Rows => &[
+            (Method::Outer, false),
+            (Method::Dot, false),
+            (Method::Outer, true),
+            (Method::Dot, true),
+        ],
+        Order::Single | Order::Pairs => &[(Method::Outer, false)],
+        Order::Sparse24 => &[(Method::Permute24, false), (Method::Gather24, true)],
+    };
     let mut best: Option<Choice> = None;
     for set in KernelSet::supported(problem.dtype) {
-        for method in Method::ALL {
+        let costs = Costs::new(set, problem);
+        for &(method, swapped) in ways {
+            let sides = if swapped { [weights, tokens] } else { [tokens, weights] };
             let named = problem.kernel.is_none_or(|name| set.name(method) == Some(name));
-            for (swapped, sides) in [(false, sides), (true, [sides[1], sides[0]])] {
-                if named && can_run(set, method, sides, problem.k) {
-                    // Where the two are close, tokens are the better rows: they are fewer, as a rule.
-                    let doubt = if swapped { 1.03 } else { 1.0 };
-                    let cost = doubt * Costs::new(set, problem).total(method, sides);
-                    if best.is_none_or(|best| cost < best.cost) {
-                        best = Some(Choice { set, method, swapped, cost });
-                    }
-                }
+            if !(named && can_run(set, method, sides[1], problem.k)) {
+                continue;
+            }
+            let least = best.map_or(f32::INFINITY, |best| best.cost);
+            if let Some(cost) = costs.total_below(least, method, sides) {
+                best = Some(Choice { set, method, swapped, cost });
             }
         }
         // Pairs do not suit every layout, but no later set is better than one of single values.
@@ -70,30 +83,57 @@ pub fn choose(problem: &Problem) -> Result<Choice> {
 }
 
 #[inline]
-fn can_run(set: &KernelSet, method: Method, [rows, lanes]: [Side; 2], k: usize) -> bool {
+fn can_run(set: &KernelSet, method: Method, lanes: &Side, k: usize) -> bool {
     let pairs = set.copy_pairs.is_some();
-    match (method, rows.order, lanes.order) {
-        (Method::Outer, Order::Rows, Order::Rows) => true,
-        (Method::Outer, Order::Rows, Order::Single) => !pairs,
-        (Method::Outer, Order::Rows, Order::Pairs) => pairs,
-        (Method::Dot, Order::Rows, Order::Rows) => lanes.along_k && (!pairs || k.is_multiple_of(2)),
-        (Method::Permute24, Order::Rows, Order::Sparse24) => true,
-        (Method::Gather24, Order::Sparse24, Order::Rows) => !set.gather24.is_empty(),
-        _ => false,
+    match method {
+        Method::Outer => lanes.order == Order::Rows || (lanes.order == Order::Pairs) == pairs,
+        Method::Dot => lanes.along_k && reads_whole(set, method, k),
+        Method::Permute24 => true,
+        Method::Gather24 => !set.gather24.is_empty(),
     }
 }
 
 /// Whether the sums must be transposed before they meet the output.
 #[inline]
-pub fn turns([rows, lanes]: [Side; 2]) -> bool {
+pub fn turns([rows, lanes]: [&Side; 2]) -> bool {
     !lanes.along_out && rows.along_out && rows.extent > 1
 }
 
-/// Whether [`Method::Outer`] should widen 16-bit rows for each tile, rather than once in a copy.
+/// Whether the output's rows are short and abut, so that the epilogue can take many as one.
 #[inline]
-pub fn converts_rows(set: &KernelSet, [rows, lanes]: [Side; 2]) -> bool {
-    let few_tiles = lanes.extent <= 3 * set.cell_width();
-    set.converts() && rows.along_k && rows.extent >= set.outer_on_rows[0].rows && few_tiles
+pub fn joins_sums(set: &KernelSet, problem: &Problem, [rows, lanes]: [&Side; 2]) -> bool {
+    lanes.extent < SHORT_ROW * set.lanes
+        && rows.extent >= JOINED_ROWS
+        && lanes.along_out
+        && rows.out_pitch == lanes.extent * problem.out_size()
+}
+
+/// Whether the same is true of the rows along K, and of their copy.
+#[inline]
+pub fn joins_rows(set: &KernelSet, rows: &Side, k: usize) -> bool {
+    k < SHORT_ROW * set.lanes && rows.along_k && rows.pitch == rows.span
+}
+
+/// Whether the kernel reads no padding past K in its rows.
+#[inline]
+pub fn reads_whole(set: &KernelSet, method: Method, k: usize) -> bool {
+    let pairs = set.copy_pairs.is_some();
+    let together = if method == Method::Permute24 { 4 } else { 1 + usize::from(pairs) };
+    k & (together - 1) == 0
+}
+
+/// Whether the kernel should widen 16-bit rows for each tile, rather than once in a copy.
+#[inline]
+pub fn converts_rows(set: &KernelSet, method: Method, [rows, lanes]: [&Side; 2], k: usize) -> bool {
+    let few_tiles = match method {
+        Method::Outer => {
+            let whole_strip = rows.extent >= set.outer[set.outer.len() - 1].rows;
+            lanes.extent <= 3 * set.cell_width() && whole_strip && !joins_rows(set, rows, k)
+        }
+        Method::Dot => lanes.extent <= 20 * DOT_COLUMNS,
+        _ => false,
+    };
+    set.converts() && rows.along_k && few_tiles
 }
 
 /// The model of one product on one instruction set.
@@ -110,13 +150,21 @@ impl<'a> Costs<'a> {
     }
 
     #[inline]
-    fn total(&self, method: Method, sides: [Side; 2]) -> f32 {
-        let products = float(self.problem.products());
-        products * (self.multiplies(method, sides) + self.copies(method, sides)) + self.sums(sides)
+    fn total_below(&self, least: f32, method: Method, sides: [&Side; 2]) -> Option<f32> {
+        let (products, multiplies) =
+            (float(self.problem.products()), self.multiplies(method, sides));
+        if multiplies >= least {
+            return None;
+        }
+        // Where two ways are close, lanes along the output are the safer one.
+        let doubt = if sides[1].along_out { 1.0 } else { 1.03 };
+        let total =
+            doubt * (products * (multiplies + self.copies(method, sides)) + self.sums(sides));
+        (total < least).then_some(total)
     }
 
     #[inline]
-    fn multiplies(&self, method: Method, [rows, lanes]: [Side; 2]) -> f32 {
+    fn multiplies(&self, method: Method, [rows, lanes]: [&Side; 2]) -> f32 {
         let (set, k, height) = (self.set, self.problem.k, float(rows.extent));
         let (vectors, share) =
             (self.cell_vectors(lanes.extent), if self.pairs { 0.5 } else { 1.0 });
@@ -133,12 +181,18 @@ impl<'a> Costs<'a> {
             Method::Dot => {
                 let converts = set.converts() && !is_amd();
                 let steps = self.vectors(k >> usize::from(self.pairs));
-                let sum = steps * if converts { 1.5 } else { 1.15 } + FOLD + steps / 16.0;
+                let sum = steps * if converts { 1.35 } else { 1.15 } + FOLD + steps / 16.0;
                 (height * sum + ROW) * padded(lanes.extent, DOT_COLUMNS)
             }
             // Each of half the multiplies needs a shuffle, or a load and its share of a broadcast.
             Method::Permute24 => {
-                let share = if self.pairs { 0.7 } else { 1.0 };
+                let share = match () {
+                    _ if self.pairs => 0.7,
+                    // Half of the shuffles go to a port that does not multiply.
+                    _ if is_amd() && !set.converts() => 0.8,
+                    _ if is_amd() => 0.9,
+                    _ => 1.0,
+                };
                 (share * height * vectors).max(LATENCY / 2.0) * padded(k, 4)
             }
             Method::Gather24 => {
@@ -151,20 +205,23 @@ impl<'a> Costs<'a> {
     }
 
     #[inline]
-    fn copies(&self, method: Method, [rows, lanes]: [Side; 2]) -> f32 {
-        let k = self.problem.k;
+    fn copies(&self, method: Method, [rows, lanes]: [&Side; 2]) -> f32 {
+        let (k, whole) = (self.problem.k, reads_whole(self.set, method, self.problem.k));
         let rows_stay = match method {
             Method::Gather24 => true,
+            Method::Dot if self.set.converts() => converts_rows(self.set, method, [rows, lanes], k),
             Method::Dot => rows.along_k,
-            _ if self.pairs => rows.along_k && k.is_multiple_of(2),
-            Method::Permute24 => rows.along_k && !self.set.converts() && k.is_multiple_of(4),
+            _ if self.pairs => rows.along_k && whole,
+            Method::Permute24 => rows.along_k && !self.set.converts() && whole,
             Method::Outer if self.set.converts() => {
-                !lanes.across && converts_rows(self.set, [rows, lanes])
+                !lanes.across && converts_rows(self.set, method, [rows, lanes], k)
             }
             Method::Outer => rows.along_k || rows.near,
         };
         let rows_copy = if rows_stay {
             0.0
+        } else if joins_rows(self.set, rows, k) && whole {
+            MOVE * self.vectors(rows.extent.saturating_mul(k))
         } else {
             self.copy([rows.extent, k], [rows.across, rows.along_k], TRANSPOSE)
         };
@@ -190,13 +247,14 @@ impl<'a> Costs<'a> {
 
     /// Storing the sums, and taking them through the epilogue.
     #[inline]
-    fn sums(&self, sides @ [rows, lanes]: [Side; 2]) -> f32 {
+    fn sums(&self, sides @ [rows, lanes]: [&Side; 2]) -> f32 {
         let finish = match self.problem.activation {
             Activation::None | Activation::Relu => 3.0,
             _ => 16.0,
         };
         let (height, width) = (float(rows.extent), float(lanes.extent));
-        let stores = MOVE * height * self.cell_vectors(lanes.extent);
+        let ragged = if lanes.extent & (self.set.lanes - 1) == 0 { 0.0 } else { MOVE };
+        let stores = height * (MOVE * self.cell_vectors(lanes.extent) + ragged);
         stores
             + if turns(sides) {
                 self.copy([lanes.extent, rows.extent], [true, false], TRANSPOSE)
@@ -205,6 +263,8 @@ impl<'a> Costs<'a> {
                 height * (finish * self.vectors(lanes.extent) + SCATTER * width + ROW)
             } else if self.problem.is_bare_sum() {
                 0.0
+            } else if joins_sums(self.set, self.problem, sides) {
+                finish * self.vectors(rows.extent.saturating_mul(lanes.extent))
             } else {
                 height * (finish * self.vectors(lanes.extent) + ROW)
             }
@@ -216,7 +276,9 @@ impl<'a> Costs<'a> {
         match contiguous {
             [_, true] => float(rows) * (MOVE * self.cell_vectors(columns) + ROW),
             [true, _] if rows > FEW_ROWS => {
-                transpose * padded(rows, self.set.lanes) * self.cell_vectors(columns)
+                // A square of which half is used takes half the shuffles.
+                let share = if 2 * rows <= self.set.lanes { 0.7 } else { 1.0 };
+                share * transpose * padded(rows, self.set.lanes) * self.cell_vectors(columns)
             }
             _ => float(rows) * (SCATTER * float(columns) + PACK * self.cell_vectors(columns)),
         }

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use sparsefuse_core::Activation;
 
-use super::runs::{Along, Down, Run};
-use crate::simd::{Format, Grid, Lanes, Native, Routine, Vector, opaque, prefetch};
+use super::runs::{Along, Edge, Run};
+use crate::simd::{Format, Grid, Lanes, Native, Routine, Vector, move_values, opaque, prefetch};
 
 /// A matrix of the call's element type, or of the sums' type if it is `wide`.
 #[derive(Clone, Copy)]
@@ -57,6 +57,41 @@ pub struct Sums {
     pub terms: Terms,
 }
 
+impl Sums {
+    /// Takes the rows as one if they abut in the sums, the addends and the output, so that short
+    /// ones fill whole vectors. The bias is written out in `room`, which must hold the shape in
+    /// abutting elements.
+    pub unsafe fn join_rows(&mut self, sum_size: usize, room: Grid) {
+        let ([rows, columns], terms) = (self.shape, &mut self.terms);
+        let size = |term: &Term| if term.wide { sum_size } else { room.column };
+        let abuts = |term: &Term| {
+            term.grid.row == columns * size(term)
+                && (term.grid.column == size(term) || columns == 1)
+        };
+        let all_abut = terms.c.iter().chain(&terms.residual).chain([&terms.out]).all(abuts);
+        if !all_abut || self.sums.row != columns * sum_size || terms.gating_bias.is_some() {
+            return;
+        }
+        for term in terms.c.iter_mut().chain(&mut terms.residual).chain([&mut terms.out]) {
+            term.grid.column = size(term);
+        }
+        if let Some(Term { grid: bias, .. }) = &mut terms.bias {
+            let mut done = if bias.row == 0 { 1 } else { rows };
+            // SAFETY: the caller vouches that the bias and `room` hold the shape.
+            unsafe {
+                move_values([*bias, room], [done, columns], room.column);
+                while done < rows {
+                    let bytes = done.min(rows - done) * room.row;
+                    room.at(done, 0).copy_from_nonoverlapping(room.start, bytes);
+                    done *= 2;
+                }
+            }
+            *bias = room;
+        }
+        self.shape = [1, rows * columns];
+    }
+}
+
 /// `N` vectors go through the activation together.
 pub struct Finish<V, F, const N: usize>(PhantomData<(V, F)>);
 
@@ -82,7 +117,8 @@ impl<V: Vector, F: Format<V>, const N: usize> Routine for Finish<V, F, N> {
         };
         let all_straight = out.grid.column == Self::size(out)
             && straight(c) & straight(bias) & straight(gating_bias) & straight(residual);
-        // Vectors go together along the rows, and then down the columns that are left.
+        // Vectors go together along the rows, and then down the columns that are left, unless
+        // the rows are too few for that.
         let bulk = if all_straight { columns - columns % (N * V::LANES) } else { 0 };
         let (mut row, mut column) = (0, 0);
         while bulk > 0 && row < rows {
@@ -94,13 +130,16 @@ impl<V: Vector, F: Format<V>, const N: usize> Routine for Finish<V, F, N> {
             }
         }
         (row, column) = (0, bulk);
+        let left = (columns - bulk).div_ceil(V::LANES);
+        let [height, width] =
+            if all_straight && rows < left { [1, N * V::LANES] } else { [N, V::LANES] };
         while bulk < columns && row < rows {
-            let shape = [N.min(rows - row), V::LANES.min(columns - column)];
-            // SAFETY: the run lies within the shape.
-            unsafe { Self::finish(args, Down { row, column, shape }) };
-            column += V::LANES;
+            let shape = [height.min(rows - row), width.min(columns - column)];
+            // SAFETY: the run lies within the shape, and is wide only where rows are straight.
+            unsafe { Self::finish(args, Edge { row, column, shape }) };
+            column += width;
             if column >= columns {
-                (row, column) = (row + N, bulk);
+                (row, column) = (row + height, bulk);
             }
         }
     }

@@ -52,7 +52,9 @@ pub struct KernelSet {
     pub outer_on_elements: Family,
     /// On panels of sums' type and rows of elements, which they convert. Only for whole strips.
     pub outer_on_rows: Family,
+    /// On rows of sums' type or of pairs, and on rows of elements.
     pub dot: Family,
+    pub dot_on_rows: Family,
     pub permute24: Family,
     pub gather24: Family,
     pub finish: unsafe fn(&Sums),
@@ -85,8 +87,8 @@ macro_rules! family {
 }
 
 macro_rules! dot_family {
-    ($enter:ident, $vector:ty, $format:ty, [$($rows:literal),*]) => {
-        &[$(Microkernel { rows: $rows, cells: 1, run: $enter::<Cover<Dot<$vector, $format, $rows>>> }),*]
+    ($enter:ident, $vector:ty, $x:ty, $w:ty, [$($rows:literal),*]) => {
+        &[$(Microkernel { rows: $rows, cells: 1, run: $enter::<Cover<Dot<$vector, $x, $w, $rows>>> }),*]
     };
 }
 
@@ -127,7 +129,8 @@ macro_rules! kernel_sets {
             outer: family!($enter, Outer<$vector, Native, Native>, $outer),
             outer_on_elements: family!($enter, Outer<$vector, Native, $format>, $outer),
             outer_on_rows: family!($enter, Outer<$vector, $format, Native>, $strips),
-            dot: dot_family!($enter, $vector, $format, $dot),
+            dot: dot_family!($enter, $vector, Native, $format, $dot),
+            dot_on_rows: dot_family!($enter, $vector, $format, $format, $dot),
             permute24: family!($enter, Permute24<$vector, Native, $format>, $permute24),
             gather24: &[$(Microkernel {
                 rows: Chunk::new(DType::$dtype).rows(),
@@ -177,7 +180,7 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
             outer: [(1, 4), (2, 4), (2, 3), (4, 4), (4, 2), (4, 1), (6, 4), (8, 3), (8, 2), (8, 1)],
             strips: [(8, 3), (8, 2), (8, 1)],
             dot: [1, 2, 4, 6],
-            permute24: [(1, 4), (2, 4), (4, 4), (4, 1)],
+            permute24: [(1, 4), (2, 4), (2, 2), (4, 4), (4, 1)],
             gather24: [(4, 4), (4, 3), (4, 2), (8, 1)],
         }
     };
@@ -190,8 +193,9 @@ fn vector_sets() -> impl Iterator<Item = &'static KernelSet> {
             outer,
             outer_on_elements: &[],
             outer_on_rows: &[],
-            dot: dot_family!(enter, F32, Pairs, [1, 2, 4, 6]),
-            permute24: family!(enter, Permute24<F32, Pairs, Pairs>, [(1, 4), (2, 4), (4, 4), (8, 2), (8, 1)]),
+            dot: dot_family!(enter, F32, Pairs, Pairs, [1, 2, 4, 6]),
+            dot_on_rows: &[],
+            permute24: family!(enter, Permute24<F32, Pairs, Pairs>, [(1, 4), (2, 4), (2, 2), (4, 4), (4, 1), (8, 2), (8, 1)]),
             gather24: &[],
             copy_pairs: Some(enter::<super::copy::PairCopier<F32, High16<true>>>),
             ..plain

@@ -33,7 +33,7 @@ use crate::Cpu;
 use crate::simd::Grid;
 use kernel_set::Method;
 use plan::Plan;
-use problem::{Problem, Source};
+use problem::Problem;
 use small::Small;
 
 impl GemmOps for Cpu {
@@ -47,7 +47,11 @@ impl GemmOps for Cpu {
     }
 
     fn choose_gemm<T: Element>(&self, mut call: Gemm<'_, T, Self>) -> Result<String> {
-        explain(self, &Problem::new(&mut call))
+        let problem = &Problem::new(&mut call);
+        Ok(match Small::new(problem) {
+            Some(small) => format!("{} small", small.name()),
+            None => Plan::new(problem)?.to_string(),
+        })
     }
 
     #[inline]
@@ -67,16 +71,6 @@ impl GemmOps for Cpu {
     }
 }
 
-fn explain(device: &Cpu, problem: &Problem) -> Result<String> {
-    if let Some(rows) = expanded(device, problem)? {
-        return Ok(format!("{} expanded", explain(device, &problem.on(&rows))?));
-    }
-    Ok(match Small::new(problem) {
-        Some(small) => format!("{} small", small.name()),
-        None => Plan::new(problem)?.to_string(),
-    })
-}
-
 /// The problem's grids must be valid, and nothing else may use its output.
 unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
     // SAFETY: the caller's promises carry over.
@@ -85,32 +79,6 @@ unsafe fn multiply(device: &Cpu, problem: &Problem) -> Result<()> {
             small.multiply();
             return Ok(());
         }
-        match expanded(device, problem)? {
-            Some(rows) => nest::multiply(device, &problem.on(&rows)),
-            None => nest::multiply(device, problem),
-        }
+        nest::multiply(device, problem)
     }
-}
-
-/// Dense copies of 2:4 weights, and of any gated ones, that fill so little of their one panel that
-/// its padding would cost many tokens more multiplies than their zeros do.
-#[inline]
-fn expanded(device: &Cpu, problem: &Problem) -> Result<Option<Vec<PackedWeights>>> {
-    /// Enough tokens, and enough of their elements, to pay for the copies.
-    const WORTHWHILE: [usize; 2] = [12, 2048];
-    let (Source::Packed(weights), None) = (problem.weights, problem.kernel) else {
-        return Ok(None);
-    };
-    let (set, tokens) = (KernelSet::best(problem.dtype), problem.m * problem.batches);
-    let many = tokens >= WORTHWHILE[0] && tokens.saturating_mul(problem.k + 8) >= WORTHWHILE[1];
-    if weights.order != Order::Sparse24 || 3 * problem.n > set.cell_width() || !many {
-        return Ok(None);
-    }
-    let mut copies = Vec::new();
-    for source in [Some(problem.weights), problem.gating] {
-        if let Some(Source::Packed(weights)) = source {
-            copies.push(crate::sparse24::expand_rows(device, set.dtype, weights)?);
-        }
-    }
-    Ok(Some(copies))
 }

@@ -50,6 +50,8 @@ pub struct PackedWeights {
     step_bytes: usize,
     pub(crate) panel_bytes: usize,
     pub(crate) bytes: CpuBuffer<u8>,
+    /// Of 2:4 weights whose panels are so much padding that dense ones take fewer multiplies.
+    pub(crate) dense_twin: Option<Box<Self>>,
 }
 
 impl PackedWeights {
@@ -65,7 +67,7 @@ impl PackedWeights {
         let panel_bytes = odd_lines(shape[1].div_ceil(step_depth).saturating_mul(step_bytes));
         let panels = if order == Order::Rows { shape[0] } else { shape[0].div_ceil(chunk.rows()) };
         let bytes = device.allocate(panels.saturating_mul(panel_bytes))?;
-        Ok(Self { shape, order, step_depth, step_bytes, panel_bytes, bytes })
+        Ok(Self { shape, order, step_depth, step_bytes, panel_bytes, bytes, dense_twin: None })
     }
 
     /// Packs the matrix at `dense`, which must hold `shape` elements of the set's type.

@@ -8,7 +8,9 @@ use std::fmt;
 use sparsefuse_core::{DType, Result};
 
 use super::Order;
-use super::choice::{Choice, MAX_ROWS, choose, converts_rows, turns};
+use super::choice::{
+    Choice, MAX_ROWS, choose, converts_rows, joins_rows, joins_sums, reads_whole, turns,
+};
 use super::kernel_set::{Family, KernelSet, Method};
 use super::kernels::GATHER_DEPTH;
 use super::problem::{Problem, Side};
@@ -91,6 +93,9 @@ pub struct Plan {
     /// The fewest steps in a block of [`Feed::Swept`].
     streams: usize,
     pub copies_rows: bool,
+    /// Whether the copied rows abut, and whether the rows of sums do.
+    pub joins_rows: bool,
+    pub joins_sums: bool,
     pub far: Far,
     pub split: Split,
 }
@@ -104,13 +109,16 @@ pub struct Far {
     /// Sums, this many rows ahead.
     pub sums: Option<usize>,
     pub output: bool,
+    /// Panels in place, of batches so small that each ends before the processor sees a pattern.
+    pub batches: bool,
 }
 
 impl Plan {
     #[inline]
     pub fn new(problem: &Problem) -> Result<Self> {
-        let choice = choose(problem)?;
-        let sides @ [rows, lanes] = swap_if(choice.swapped, problem.sides());
+        let [tokens, weights] = &problem.sides();
+        let choice = choose(problem, [tokens, weights])?;
+        let sides @ [rows, lanes] = swap_if(choice.swapped, [tokens, weights]);
         let mut plan = Self::unblocked(problem, choice, sides);
         let (k, cells) = (problem.k, plan.split.cells.longest());
         plan.depth = even_depth(k, plan.max_depth());
@@ -138,6 +146,12 @@ impl Plan {
             plan.depth = even_depth(plan.split.segments.longest(), max_depth);
         }
 
+        plan.joins_rows &= plan.depth >= k;
+        plan.joins_sums = plan.drain == Drain::Finished
+            && plan.depth >= k
+            && plan.split.cells.parts == 1
+            && joins_sums(plan.set, problem, sides);
+
         let output = problem.batches * problem.m * problem.n
             > plan.set.cache_bytes >> problem.dtype.size().ilog2();
         plan.far = Far {
@@ -149,31 +163,37 @@ impl Plan {
                 _ => (plan.depth < k && plan.feed != Feed::Swept).then_some(0),
             },
             output,
+            batches: problem.batches > 1
+                && plan.feed == Feed::Cached
+                && plan.split.tasks() == 1
+                && values.saturating_mul(problem.dtype.size()) <= 2 * NEAR_BYTES
+                && values.saturating_mul(problem.batches)
+                    > plan.set.cache_bytes >> problem.dtype.size().ilog2(),
         };
         Ok(plan)
     }
 
     /// The kernels, and how the operands reach them, with the whole product as one block.
     #[inline]
-    fn unblocked(problem: &Problem, choice: Choice, sides @ [rows, lanes]: [Side; 2]) -> Self {
+    fn unblocked(problem: &Problem, choice: Choice, sides @ [rows, lanes]: [&Side; 2]) -> Self {
         let (Choice { set, method, swapped, .. }, k) = (choice, problem.k);
         let (size, pairs) = (problem.dtype.size(), set.copy_pairs.is_some());
         let feed = feed(set, method, sides, k);
         let converts_rows =
-            method == Method::Outer && feed == Feed::Copied && converts_rows(set, sides);
+            (method == Method::Dot || feed == Feed::Copied) && converts_rows(set, method, sides, k);
         let family = match method {
             Method::Outer if converts_rows => set.outer_on_rows,
             Method::Outer if feed == Feed::Copied || pairs => set.outer,
             Method::Outer => set.outer_on_elements,
+            Method::Dot if converts_rows => set.dot_on_rows,
             Method::Dot => set.dot,
             Method::Permute24 => set.permute24,
             Method::Gather24 => set.gather24,
         };
-        let step_size = if pairs || method == Method::Dot { size } else { set.sum_size() };
-        let row_size = if converts_rows { size } else { step_size };
-        let read_together = if method == Method::Permute24 { 4 } else { 1 + usize::from(pairs) };
+        let row_size = if pairs || converts_rows { size } else { set.sum_size() };
+        let step_size = if pairs || method == Method::Dot { row_size } else { set.sum_size() };
         let readable = rows.along_k || (method == Method::Outer && !pairs && rows.near);
-        let in_place = readable && row_size == size && k & (read_together - 1) == 0;
+        let in_place = readable && row_size == size && reads_whole(set, method, k);
         Self {
             set,
             method,
@@ -201,6 +221,8 @@ impl Plan {
             step_size,
             row_size,
             copies_rows: !in_place && method != Method::Gather24,
+            joins_rows: joins_rows(set, rows, k) && reads_whole(set, method, k),
+            joins_sums: false,
             far: Far::default(),
             split: Split::whole(rows.extent, set.cells(lanes.extent), k),
         }
@@ -218,6 +240,9 @@ impl Plan {
         let steps = |row_bytes: usize| row_bytes >> self.step_size.ilog2();
         match (self.method, self.feed) {
             (Method::Gather24, _) => GATHER_DEPTH,
+            (Method::Dot, Feed::Cached) if self.rows <= self.strip && self.copies_rows => {
+                steps(NEAR_BYTES / self.rows.next_power_of_two())
+            }
             (Method::Dot, _) if self.rows <= self.strip => steps(NEAR_BYTES),
             (Method::Dot, _) => steps(4096),
             (_, Feed::Swept) => (NEAR_BYTES / 2 / LINE / cells).max(self.streams),
@@ -290,7 +315,7 @@ pub fn swap_if<T>(swapped: bool, [first, second]: [T; 2]) -> [T; 2] {
 }
 
 #[inline]
-fn feed(set: &KernelSet, method: Method, [rows, lanes]: [Side; 2], k: usize) -> Feed {
+fn feed(set: &KernelSet, method: Method, [rows, lanes]: [&Side; 2], k: usize) -> Feed {
     let strip = set.outer[set.outer.len() - 1].rows;
     let within = |strips: usize| rows.extent <= strips * strip;
     let bytes = lanes.extent.saturating_mul(k).saturating_mul(set.dtype.size());

@@ -13,7 +13,7 @@ use crate::simd::{Grid, LINE};
 #[derive(Clone, Copy)]
 pub struct Stack {
     pub first: Grid,
-    stride: usize,
+    pub stride: usize,
     /// Whether it is an output in the sums' type, rather than in the operands'.
     wide: bool,
 }
@@ -69,6 +69,9 @@ pub struct Side {
     pub near: bool,
     /// Whether the output is contiguous along this side.
     pub along_out: bool,
+    /// Bytes from one of its rows to the next, and between them in the output.
+    pub pitch: usize,
+    pub out_pitch: usize,
 }
 
 impl Side {
@@ -94,7 +97,7 @@ pub struct Problem<'a> {
     beta: f64,
     pub activation: Activation,
     c: Option<Stack>,
-    bias: Option<Stack>,
+    pub bias: Option<Stack>,
     gating_bias: Option<Stack>,
     residual: Option<Stack>,
     out: Stack,
@@ -118,7 +121,10 @@ impl<'a> Problem<'a> {
         let source = |weights: &'a GemmWeights<'_, T, Cpu>| match weights {
             GemmWeights::Dense(weights) => Source::Plain(stack(weights)),
             GemmWeights::Prepacked(weights) => Source::packed(&weights.0, T::DTYPE),
-            GemmWeights::Sparse24(weights) => Source::Packed(&weights.0),
+            GemmWeights::Sparse24(weights) => match (&weights.0.dense_twin, call.kernel) {
+                (Some(twin), None) => Source::packed(twin, T::DTYPE),
+                _ => Source::Packed(&weights.0),
+            },
         };
         Self {
             dtype: T::DTYPE,
@@ -141,12 +147,6 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// The same product, on copies of its weights and of any gated ones.
-    pub fn on(&self, copies: &'a [PackedWeights]) -> Self {
-        let source = |copy| Source::packed(copy, self.dtype);
-        Self { weights: source(&copies[0]), gating: copies.get(1).map(source), ..*self }
-    }
-
     /// How many products each element of the output takes.
     #[inline]
     pub fn products(&self) -> usize {
@@ -157,8 +157,7 @@ impl<'a> Problem<'a> {
     #[inline]
     pub fn sides(&self) -> [Side; 2] {
         const FEW_STEPS: usize = 16;
-        let size = self.dtype.size();
-        let out_size = if self.out.wide { size_of::<f32>() } else { size };
+        let (size, out_size) = (self.dtype.size(), self.out_size());
         let side = |source: Source, extent: usize, out_stride: usize| {
             let (order, [across, step]) = match source {
                 Source::Plain(stack) => (Order::Rows, [stack.first.row, stack.first.column]),
@@ -174,10 +173,18 @@ impl<'a> Problem<'a> {
                 span,
                 near: step > 0 && (step <= 2 * LINE || span <= NEAR_BYTES || self.k <= FEW_STEPS),
                 along_out: out_stride == out_size || extent == 1,
+                pitch: across,
+                out_pitch: out_stride,
             }
         };
         let out = self.out.first;
         [side(Source::Plain(self.a), self.m, out.row), side(self.weights, self.n, out.column)]
+    }
+
+    /// Bytes in an element of the output.
+    #[inline]
+    pub fn out_size(&self) -> usize {
+        if self.out.wide { size_of::<f32>() } else { self.dtype.size() }
     }
 
     /// Whether the output is the sums themselves, in their own type.

@@ -62,28 +62,36 @@ impl Run for Along {
     }
 }
 
-/// Part of a vector in each of a few neighbouring rows, under any strides. The last row stands in
-/// for any that are missing.
+/// Part of a vector in each of a few neighbouring rows, under any strides; or the end of one row
+/// that is contiguous or constant. The last vector stands in for any that are missing.
 #[derive(Clone, Copy)]
-pub struct Down {
+pub struct Edge {
     pub row: usize,
     pub column: usize,
-    /// At most `N` rows and a vector's lanes, and at least 1 of each.
+    /// At most `N` rows and a vector's lanes, or one row and `N` vectors' lanes. Neither is 0.
     pub shape: [usize; 2],
 }
 
-impl Down {
+impl Edge {
+    /// Where each vector starts, and how many values it has.
     #[inline(always)]
-    fn starts<const N: usize>(self, part: Grid) -> [*mut u8; N] {
-        let mut starts = [part.start; N];
-        for index in 1..N {
-            starts[index] = part.at(index.min(self.shape[0] - 1), 0);
+    fn vectors<V: Vector, const N: usize>(self, part: Grid) -> [(*mut u8, usize); N] {
+        let [rows, columns] = self.shape;
+        let (last, step, lanes) = match columns > V::LANES {
+            true => ((columns - 1) / V::LANES, V::LANES.wrapping_mul(part.column), V::LANES),
+            false => (rows - 1, part.row, 0),
+        };
+        let mut vectors = [(part.start, 0); N];
+        for index in 0..N {
+            let place = index.min(last);
+            let start = part.start.wrapping_add(place.wrapping_mul(step));
+            vectors[index] = (start, V::LANES.min(columns - place * lanes));
         }
-        starts
+        vectors
     }
 }
 
-impl Run for Down {
+impl Run for Edge {
     #[inline(always)]
     unsafe fn load<V: Vector, F: Format<V>, const N: usize>(self, grid: Grid) -> Lanes<V, N> {
         let (mut part, mut lines) = (grid.from(self.row, self.column), Lines::<N>::new());
@@ -91,9 +99,9 @@ impl Run for Down {
         unsafe {
             let mut values = [V::zero(); N];
             if part.column == 0 {
-                let starts = self.starts::<N>(part);
+                let vectors = self.vectors::<V, N>(part);
                 for index in 0..N {
-                    values[index] = F::splat(starts[index]);
+                    values[index] = F::splat(vectors[index].0);
                 }
                 return Lanes(values);
             }
@@ -102,9 +110,9 @@ impl Run for Down {
                 move_values([part, staged], self.shape, F::SIZE);
                 part = staged;
             }
-            let starts = self.starts::<N>(part);
+            let vectors = self.vectors::<V, N>(part);
             for index in 0..N {
-                values[index] = F::load(starts[index], self.shape[1]);
+                values[index] = F::load(vectors[index].0, vectors[index].1);
             }
             Lanes(values)
         }
@@ -118,11 +126,11 @@ impl Run for Down {
     ) {
         let (part, mut lines) = (grid.from(self.row, self.column), Lines::<N>::new());
         let staged = lines.grid(1, F::SIZE);
-        let starts = self.starts::<N>(if part.column == F::SIZE { part } else { staged });
+        let vectors = self.vectors::<V, N>(if part.column == F::SIZE { part } else { staged });
         // SAFETY: the caller vouches that the grid holds the run, and a line holds any vector.
         unsafe {
             for index in 0..N {
-                F::store(values.0[index], starts[index], self.shape[1]);
+                F::store(values.0[index], vectors[index].0, vectors[index].1);
             }
             if part.column != F::SIZE {
                 move_values([staged, part], self.shape, F::SIZE);

@@ -17,7 +17,6 @@ const CYCLES: usize = 300;
 pub struct Small<'a> {
     set: &'static KernelSet,
     problem: &'a Problem<'a>,
-    method: Method,
 }
 
 impl<'a> Small<'a> {
@@ -27,17 +26,15 @@ impl<'a> Small<'a> {
         if !plain || problem.m > LIMIT || problem.k > LIMIT {
             return None;
         }
-        let method = match problem.weights {
-            Source::Packed(weights) if weights.order == Order::Pairs => return None,
-            Source::Packed(weights) if weights.order == Order::Sparse24 => Method::Permute24,
-            _ => Method::Outer,
-        };
+        if matches!(problem.weights, Source::Packed(weights) if weights.order != Order::Single) {
+            return None;
+        }
         let set = KernelSet::supported(problem.dtype).find(|set| set.copy_pairs.is_none())?;
-        (problem.n <= set.cell_width()).then_some(Self { set, problem, method })
+        (problem.n <= set.cell_width()).then_some(Self { set, problem })
     }
 
     pub fn name(&self) -> &'static str {
-        self.set.name(self.method).unwrap_or_default()
+        self.set.name(Method::Outer).unwrap_or_default()
     }
 
     /// The problem's grids must be valid, and nothing else may use its output.
@@ -53,7 +50,7 @@ impl<'a> Small<'a> {
         let (set, problem @ &Problem { m, n, k, .. }) = (self.set, self.problem);
         let (mut panel, mut widened) = (Lines::<LIMIT>::new(), Lines::<{ 2 * LIMIT }>::new());
         let (mut sums, size) = (Lines::<LIMIT>::new(), set.sum_size());
-        let (sparse, out) = (self.method == Method::Permute24, problem.out(batch));
+        let out = problem.out(batch);
         let direct = problem.is_bare_sum() && out.column == size;
         let sums = if direct { out } else { sums.grid(1, size) };
         let mut rows = problem.a.batch(batch);
@@ -61,7 +58,6 @@ impl<'a> Small<'a> {
         // fills at most two lines.
         unsafe {
             let (family, (panels, ragged)) = match problem.weights {
-                Source::Packed(weights) if sparse => (set.permute24, (weights.panels(), 0)),
                 Source::Packed(weights) => (set.outer_on_elements, (weights.panels(), 0)),
                 Source::Plain(weights) => match weights.batch(batch).t() {
                     from if from.column == set.dtype.size() || n == 1 => {
@@ -74,8 +70,7 @@ impl<'a> Small<'a> {
                     }
                 },
             };
-            let whole_groups = rows.column == size && k.is_multiple_of(4);
-            if set.converts() || rows.column == 0 || (sparse && !whole_groups) {
+            if set.converts() || rows.column == 0 {
                 let to = widened.grid(2, LINE);
                 (set.widen)(&Block { from: rows, to, shape: [m, k] });
                 rows = Grid { column: size, ..to };

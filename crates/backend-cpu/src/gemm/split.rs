@@ -41,13 +41,19 @@ impl Cut {
         if self.parts == 1 {
             return 0..self.extent;
         }
-        let units = even_part(self.units, self.parts, index);
-        units.start * self.unit..self.extent.min(units.end * self.unit)
+        // The longer parts come last, since the last unit may be short.
+        let later = even_part(self.units, self.parts, self.parts - 1 - index);
+        let [start, end] = [later.end, later.start].map(|units| (self.units - units) * self.unit);
+        start..self.extent.min(end)
     }
 
+    /// Counts the last unit as whole.
     #[inline]
     pub fn longest(&self) -> usize {
-        self.part(0).end
+        if self.parts == 1 {
+            return self.extent;
+        }
+        self.extent.min(self.units.div_ceil(self.parts) * self.unit)
     }
 
     fn mean(&self) -> f32 {

@@ -1,7 +1,6 @@
 //! Conversion between one packed panel and its rows in the exchange format.
 
 use super::Chunk;
-use crate::simd::LINE;
 
 const GROUPS_PER_WORD: usize = 8;
 
@@ -76,28 +75,6 @@ pub fn export<const SIZE: usize>(
                 for (value, place) in pair.iter_mut().zip(places) {
                     value.copy_from_slice(&source[place..][..SIZE]);
                 }
-            }
-        }
-    }
-}
-
-/// Fills `dense` with whole groups of one row of the panel.
-pub fn expand_row<const SIZE: usize>(paired: bool, panel: &[u8], row: usize, dense: &mut [u8]) {
-    let layout = Chunk { size: SIZE, paired };
-    let (groups, _) = dense.as_chunks_mut::<SIZE>().0.as_chunks_mut::<4>();
-    for (chunk, groups) in panel.chunks(layout.bytes()).zip(groups.chunks_mut(layout.groups())) {
-        let mut word = [0; 8];
-        word[..layout.word_bytes()]
-            .copy_from_slice(&chunk[row * layout.word_bytes()..][..layout.word_bytes()]);
-        let mut positions = u64::from_le_bytes(word);
-        let places = [0, 1].map(|kept| layout.value_of(row, kept) / SIZE % (2 * layout.rows()));
-        for (group, values) in
-            groups.iter_mut().zip(chunk[LINE..].chunks_exact(layout.group_bytes()))
-        {
-            *group = [[0; SIZE]; 4];
-            for place in places {
-                group[positions as usize % 4] = values.as_chunks::<SIZE>().0[place];
-                positions >>= 2;
             }
         }
     }

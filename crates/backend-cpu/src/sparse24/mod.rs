@@ -13,7 +13,7 @@ pub use chunk::Chunk;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 use sparsefuse_core::ops::{Exchange, Matrix, MatrixMut, Ranking, Sparse24Ops};
-use sparsefuse_core::{DType, Element, Result, try_filled};
+use sparsefuse_core::{DType, Device, Element, Result, try_filled};
 
 use crate::Cpu;
 use crate::gemm::{CpuWeights, KernelSet, Order, PackedWeights};
@@ -36,17 +36,17 @@ impl Sparse24Ops for Cpu {
         ranking: Ranking<'_, T, Self>,
         out: &mut CpuWeights<T, true>,
     ) -> Result<()> {
-        if !matches!(ranking, Ranking::Magnitude) {
+        if matches!(ranking, Ranking::Magnitude) {
+            let grid = Grid::new(dense.elements.memory.as_ptr(), dense.elements.at);
+            // SAFETY: the matrix lies within its memory, and `out` has its type and shape.
+            unsafe { panels::prune(KernelSet::best(T::DTYPE), grid, &mut out.0) };
+        } else {
             let rows = Chunk::new(T::DTYPE).rows();
             fill_panels(&mut out.0, &|index, panel| {
                 ranked::prune_panel(&dense, &ranking, index * rows, panel)
             });
-            return Ok(());
         }
-        let grid = Grid::new(dense.elements.memory.as_ptr(), dense.elements.at);
-        // SAFETY: the matrix lies within its memory, and `out` has its type and shape.
-        unsafe { panels::prune(KernelSet::best(T::DTYPE), grid, &mut out.0) };
-        Ok(())
+        refresh_twin(self, T::DTYPE, &mut out.0)
     }
 
     fn find_crowded_group<T: Element>(
@@ -72,6 +72,7 @@ impl Sparse24Ops for Cpu {
     fn pack_exchange<T: Element>(&self, weights: Exchange<'_, T>) -> Result<CpuWeights<T, true>> {
         let mut packed = allocate(self, weights.shape)?;
         import(T::DTYPE, cast_slice(weights.values), weights.metadata, &mut packed.0);
+        refresh_twin(self, T::DTYPE, &mut packed.0)?;
         Ok(packed)
     }
 
@@ -91,19 +92,25 @@ fn allocate<T: Element>(device: &Cpu, shape: [usize; 2]) -> Result<CpuWeights<T,
     PackedWeights::new(device, T::DTYPE, Order::Sparse24, shape).map(CpuWeights::new)
 }
 
-/// Weights of one panel at most, as dense rows. For a few rows this beats transposing the panel.
-pub fn expand_rows(device: &Cpu, dtype: DType, packed: &PackedWeights) -> Result<PackedWeights> {
-    let mut dense = PackedWeights::new(device, dtype, Order::Rows, packed.shape)?;
-    let (layout, groups) = (Chunk::new(dtype), packed.shape[1].div_ceil(4));
-    let convert = match layout.size {
-        2 => exchange::expand_row::<2>,
-        4 => exchange::expand_row::<4>,
-        _ => exchange::expand_row::<8>,
-    };
-    for (row, values) in dense.bytes.chunks_mut(dense.panel_bytes.max(1)).enumerate() {
-        convert(layout.paired, &packed.bytes, row, &mut values[..4 * groups * layout.size]);
+/// Gives weights of less than one panel, or of a very short K, their dense twin.
+fn refresh_twin(device: &Cpu, dtype: DType, packed: &mut PackedWeights) -> Result<()> {
+    /// Up to this K the twin is smaller than the panels, which hold whole chunks.
+    const SHALLOW: usize = 16;
+    let (set, shape @ [n, k]) = (KernelSet::best(dtype), packed.shape);
+    packed.dense_twin = None;
+    if n >= set.cell_width() && k > SHALLOW {
+        return Ok(());
     }
-    Ok(dense)
+    let row = k.saturating_mul(dtype.size());
+    let mut values = device.allocate::<u8>(n.saturating_mul(row))?;
+    let grid = Grid { start: values.as_mut_ptr(), row, column: dtype.size() };
+    // SAFETY: `values` holds a matrix of the weights' type and shape, which `expand` fills.
+    let twin = unsafe {
+        panels::expand(set, packed, grid);
+        PackedWeights::dense(device, set, grid, shape)?
+    };
+    packed.dense_twin = Some(Box::new(twin));
+    Ok(())
 }
 
 /// The bytes of values and the words of metadata that stand for one panel.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Task;
 use crate::gemm::kernel_set::Method;
-use crate::gemm::kernels::{Ahead, DOT_COLUMNS, Tile};
+use crate::gemm::kernels::{Ahead, Tile};
 use crate::gemm::plan::{Feed, NARROW_CELLS};
 use crate::gemm::problem::Source;
 use crate::simd::{Grid, LINE, prefetch};
@@ -27,6 +27,11 @@ impl Task<'_> {
         let plan = self.plan;
         if plan.method == Method::Gather24 {
             return Ahead::by(plan.strip * tile.rows.row);
+        }
+        if let (true, Source::Plain(lanes)) = (plan.far.batches, lanes)
+            && lanes.stride > 0
+        {
+            return Ahead::by(lanes.stride);
         }
         if plan.call_rows > plan.strip {
             return Ahead::NOTHING;
@@ -70,13 +75,9 @@ impl Task<'_> {
             }
             Feed::Streamed if self.rows.len() <= plan.strip => {
                 let widest = plan.family.iter().find(|kernel| kernel.rows >= self.rows.len());
-                let streams = if plan.method == Method::Dot {
-                    DOT_COLUMNS
-                } else {
-                    widest.map_or(1, |kernel| kernel.cells)
-                };
+                let streams = widest.map_or(1, |kernel| kernel.cells);
                 // The processor follows four long streams better alone, unless multiplies slow them.
-                if plan.method != Method::Dot && streams >= 4 && self.rows.len() <= 4 {
+                if plan.method == Method::Dot || (streams >= 4 && self.rows.len() <= 4) {
                     return Ahead::NOTHING;
                 }
                 return Ahead::by(BYTES_IN_FLIGHT / streams);

@@ -12,6 +12,7 @@ use std::ops::Range;
 use sparsefuse_core::{Device, Result};
 
 use super::buffers::{Buffers, TURNED_LANES};
+use super::choice::JOINED_ROWS;
 use super::epilogue::Sums;
 use super::kernel_set::Method;
 use super::kernels::{Ahead, Tile};
@@ -232,9 +233,14 @@ impl<'a> Task<'a> {
             return from;
         }
         let copy = if plan.row_size == set.dtype.size() { set.copy_bits } else { set.widen };
+        let to = self.buffers.rows;
+        let (shape, pitch) = match plan.joins_rows {
+            true => ([1, band.len() * depth.len()], depth.len() * plan.row_size),
+            false => ([band.len(), depth.len()], to.row),
+        };
         // SAFETY: the operand holds this band and this depth, and the plan sized the buffer.
-        unsafe { copy(&Block { from, to: self.buffers.rows, shape: [band.len(), depth.len()] }) };
-        Grid { column: plan.row_size, ..self.buffers.rows }
+        unsafe { copy(&Block { from, to, shape }) };
+        Grid { start: to.start, row: pitch, column: plan.row_size }
     }
 
     unsafe fn finish(&self, sums: Grid, band: &Range<usize>) {
@@ -260,8 +266,15 @@ impl<'a> Task<'a> {
             if plan.swapped != turns {
                 terms.transpose();
             }
-            // SAFETY: every grid holds this shape, and the task has its part of the output to itself.
-            unsafe { (set.finish)(&Sums { sums, gating, ahead, shape, terms }) };
+            let mut sums = Sums { sums, gating, ahead, shape, terms };
+            // SAFETY: every grid holds this shape, the task has its part of the output to itself,
+            // and the plan sized the buffer for the bias.
+            unsafe {
+                if plan.joins_sums && band.len() >= JOINED_ROWS {
+                    sums.join_rows(set.sum_size(), self.buffers.bias);
+                }
+                (set.finish)(&sums);
+            }
         }
     }
 }
