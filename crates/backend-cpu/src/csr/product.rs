@@ -156,11 +156,12 @@ impl<'a> Product<'a> {
 
     /// Whether each row of the output lies at about the same place in its page as that row of x. A
     /// load that follows a store to the same place waits for it, which would leave the rows of a
-    /// banded matrix no overlap.
+    /// banded matrix no overlap. AMD's processors lose less by that than by a copy.
     fn shadows_x(&self) -> bool {
         let (x, out) = (self.x, self.terms.out.grid);
         let ahead = out.start.addr().wrapping_sub(x.start.addr());
-        x.row == out.row
+        !simd::is_amd()
+            && x.row == out.row
             && x.row <= SHADOW_BYTES
             && ahead.wrapping_add(SHADOW_BYTES) % PAGE_BYTES <= 2 * SHADOW_BYTES
     }

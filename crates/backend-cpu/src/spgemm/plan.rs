@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use sparsefuse_core::{Error, Result};
-use sparsefuse_ops_sparse::schedule::row_chunks;
 
 use super::filter::Filter;
 use super::kinship::{GROUP, Kinship, Relatives};
@@ -24,6 +23,9 @@ const MIN_COUNTED_PER_WORKER: usize = 4 << 10;
 pub(super) const TASK_COSTS: Range<usize> = 4 << 10..64 << 10;
 pub(super) const MAX_TASK_ROWS: usize = TASK_COSTS.end / ROW_COST;
 const TASKS_PER_WORKER: usize = 16;
+/// Handing out a task and placing its entries moves several cache lines between cores, one thread at
+/// a time. So a worker gets more than one only if each costs this much.
+const WORTHWHILE_TASK: usize = 32 << 10;
 /// Short rows are cut into chunks this many at a time.
 const GROUP_ROWS: usize = 32;
 /// Enough tasks to go on with while the thread that holds the oldest is off its core.
@@ -131,6 +133,26 @@ fn cost(a: &Structure, rows: Range<usize>, products: usize) -> usize {
     products.saturating_add(ROW_COST * rows.len() + TERM_COST * terms)
 }
 
+/// The size of a task, if `workers` share `total`.
+fn share_of(total: usize, workers: usize) -> usize {
+    let each = (total / workers / WORTHWHILE_TASK).clamp(1, TASKS_PER_WORKER);
+    total.div_ceil(workers * each)
+}
+
+/// Consecutive rows that have just `size` terms and rows together, or else are the last.
+fn row_blocks<'a>(a: &Structure<'a>, size: usize) -> impl Iterator<Item = Range<usize>> + 'a {
+    let (offsets, rows, mut next) = (a.offsets, a.rows(), 0);
+    std::iter::from_fn(move || {
+        let (start, mut high) = (next, rows.min(next + size));
+        let is_short = |end: usize| end - start + ((offsets[end] - offsets[start]) as usize) < size;
+        while next < high {
+            let middle = next.midpoint(high);
+            (next, high) = if is_short(middle) { (middle + 1, high) } else { (next, middle) };
+        }
+        (start < next).then_some(start..next)
+    })
+}
+
 fn reserve(chunks: &mut Vec<Chunk>, more: usize) -> Result<()> {
     chunks.try_reserve(more).map_err(|_| Error::out_of_memory::<Chunk>(chunks.len() + more))
 }
@@ -174,13 +196,10 @@ impl<'a> Plan<'a> {
         };
         let mut work = CpuBuffer::unspecified(pool, a.rows())?;
         let size = a.columns.len() + a.rows();
-        let counters = threads.min(size / MIN_COUNTED_PER_WORKER);
-        let block = (size / (TASKS_PER_WORKER * threads)).max(MIN_COUNTED_PER_WORKER / 2);
+        let counters = (size / MIN_COUNTED_PER_WORKER).clamp(1, threads);
+        let block = share_of(size, counters);
         let mut rest = &mut work[..];
-        let blocks = row_chunks(a.offsets, block as u64)
-            .flat_map(|rows| {
-                rows.clone().step_by(block).map(move |row| row..rows.end.min(row + block))
-            })
+        let blocks = row_blocks(&a, block)
             .map(|rows| (rest.split_off_mut(..rows.len()).unwrap_or_default(), rows));
         let relatives = Relatives::find(pool, a, b, threads)?;
         let cuts = share(counters, blocks, |blocks| {
@@ -216,9 +235,8 @@ impl<'a> Plan<'a> {
         let workers = (cost / MIN_COST_PER_WORKER).clamp(1, threads);
         let bytes = budget / workers;
         let entry_limit = (bytes / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
-        let task_cost = (cost / (TASKS_PER_WORKER * workers))
-            .clamp(TASK_COSTS.start, TASK_COSTS.end)
-            .min(entry_limit);
+        let task_cost =
+            (share_of(cost, workers) + TASK_COSTS.start).min(TASK_COSTS.end).min(entry_limit);
         chunks.dedup_by(|next, chunk| chunk.absorb(next, &a, task_cost));
         let largest = chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
         let task_entries = largest.min(entry_limit);

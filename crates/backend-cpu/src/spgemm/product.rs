@@ -158,7 +158,7 @@ impl<'a> Product<'a> {
 fn copy<V: Copy + Send + Sync>(workers: usize, from: &[V], to: &mut [V]) {
     const PIECE: usize = 64 << 10;
     let pieces = to.chunks_mut(PIECE).zip(from.chunks(PIECE));
-    team::share(workers.min(pieces.len()), pieces, |pieces| {
+    team::share(workers, pieces, |pieces| {
         pieces.for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
     });
 }

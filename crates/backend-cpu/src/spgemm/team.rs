@@ -13,6 +13,7 @@ pub(super) fn share<Item, Out: Send>(
     items: impl Iterator<Item = Item> + Send,
     work: impl Fn(&mut dyn Iterator<Item = Item>) -> Out + Sync,
 ) -> Vec<Out> {
+    let workers = workers.min(items.size_hint().1.unwrap_or(usize::MAX));
     let (items, results) = (Mutex::new(items), Mutex::new(Vec::new()));
     let is_over = AtomicBool::new(false);
     tasks::run(workers, workers.max(1), &|_, _| {
