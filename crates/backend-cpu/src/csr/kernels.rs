@@ -166,8 +166,11 @@ impl<S: Sums> Sum<S> {
             while place < end {
                 let own =
                     &rows.starting_at(usize::from(*block.starts.get_unchecked(place)), S::SIZE);
-                // The processor's own prefetcher loses rows that are taken out of order.
-                own.prefetch(BLOCK_ENTRIES, LENGTH, S::SIZE);
+                // The processor's own prefetcher loses rows that are taken out of order. But for the
+                // shortest, asking costs more than they do.
+                if LENGTH > 2 {
+                    own.prefetch(BLOCK_ENTRIES, LENGTH, S::SIZE);
+                }
                 let row = usize::from(*block.order.get_unchecked(place));
                 S::of_short_row::<LENGTH>(own).store(S::place(rows, row), rows.width);
                 place = hidden(place + 1);

@@ -9,13 +9,14 @@ use std::ops::Range;
 use rayon::prelude::*;
 use sparsefuse_core::{Result, try_filled};
 
+use crate::gemm::tasks::Team;
 use crate::simd::{self, LINE};
 
 /// The most rows in a block.
 pub const BLOCK_ROWS: usize = 256;
 /// The most entries in a block of several rows. Small matrices get smaller blocks, for balance.
 pub const BLOCK_ENTRIES: usize = 4096;
-const LEAST_BLOCKS: usize = 96;
+const BLOCKS_PER_THREAD: usize = 7;
 
 /// The rows up to this length are grouped by it.
 pub const SHORT_ROW: usize = 16;
@@ -24,6 +25,8 @@ pub const RUN_ROW: usize = 32;
 /// A run has at least this many rows, and the matrix this many entries after it.
 pub const RUN_LANES: usize = 8;
 
+/// Rows are sorted into this many classes, of which the last has all the longest.
+const RANKS: usize = 256;
 /// What a wrong prediction costs, in entries that are read out of order.
 const SURPRISE: usize = 16;
 
@@ -52,7 +55,8 @@ pub struct RowOrder {
 
 impl RowOrder {
     pub(super) fn new(offsets: &[u64], columns: &[u32]) -> Result<Self> {
-        let limit = (columns.len() / LEAST_BLOCKS).clamp(BLOCK_ENTRIES / 4, BLOCK_ENTRIES) as u64;
+        let wanted = BLOCKS_PER_THREAD * Team::new(2 * columns.len()).workers;
+        let limit = (columns.len() / wanted).clamp(BLOCK_ENTRIES / 4, BLOCK_ENTRIES) as u64;
         let all_bounds = std::iter::successors(Some(0), |&row| {
             let ends = &offsets[row + 1..offsets.len().min(row + 1 + BLOCK_ROWS)];
             let fitting = ends.partition_point(|end| end - offsets[row] <= limit);
@@ -146,6 +150,3 @@ impl Block {
         }
     }
 }
-
-/// Longer rows than this tells apart stay in their order.
-const RANKS: usize = 2 * RUN_ROW;

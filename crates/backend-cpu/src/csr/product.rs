@@ -46,6 +46,16 @@ pub struct Product<'a> {
     dense: &'static KernelSet,
 }
 
+/// What a task keeps from block to block.
+struct Task {
+    /// Whether the matrix is too large for the cache.
+    streams: bool,
+    /// The rows whose widest strip fits [`SUM_LINES`].
+    at_once: usize,
+    /// Those lines, unless the sums go straight to the output.
+    lines: Option<Grid>,
+}
+
 impl<'a> Product<'a> {
     pub fn new<T: Element>(call: &'a mut Spmm<'_, T, Cpu>) -> Self {
         let out = Term { grid: Grid::new(call.out.memory.as_mut_ptr(), call.out.at), wide: false };
@@ -91,8 +101,14 @@ impl<'a> Product<'a> {
         let streams = self.values.len() + size_of_val(self.columns) > CACHED_BYTES * team.workers;
         team.run(tasks, &|_, task| {
             let own = [task, task + 1].map(|task| task * items.div_ceil(tasks));
+            let (mut lines, sum_size) = (Lines::<SUM_LINES>::new(), self.dense.sum_size());
+            let task = &Task {
+                streams,
+                at_once: SUM_LINES * LINE / (self.strip(0).1 * sum_size),
+                lines: (!self.is_bare()).then(|| lines.grid(0, sum_size)),
+            };
             // SAFETY: the caller's promises carry over, and tasks have separate rows.
-            let multiply = |(rows, plan)| unsafe { self.multiply_block(rows, plan, streams) };
+            let multiply = |(rows, plan)| unsafe { self.multiply_block(task, rows, plan) };
             match self.order {
                 Some(order) => {
                     let bounds = order.bounds();
@@ -166,7 +182,7 @@ impl<'a> Product<'a> {
             && ahead.wrapping_add(SHADOW_BYTES) % PAGE_BYTES <= 2 * SHADOW_BYTES
     }
 
-    unsafe fn multiply_block(&self, block: Range<usize>, plan: Option<&Block>, streams: bool) {
+    unsafe fn multiply_block(&self, task: &Task, block: Range<usize>, plan: Option<&Block>) {
         let entries =
             |rows: Range<usize>| (self.offsets[rows.end] - self.offsets[rows.start]) as usize;
         let is_giant = |row: &usize| entries(*row..row + 1) >= 2 * PIECE_ENTRIES;
@@ -175,41 +191,38 @@ impl<'a> Product<'a> {
         unsafe {
             if entries(block.clone()) >= 2 * PIECE_ENTRIES {
                 for row in block.clone().filter(is_giant) {
-                    self.multiply_rows(start..row, None, streams);
+                    self.multiply_rows(task, start..row, None);
                     self.multiply_giant(row);
                     start = row + 1;
                 }
             }
             // With a plan, a giant row is a block of its own.
-            self.multiply_rows(start..block.end, plan, streams);
+            self.multiply_rows(task, start..block.end, plan);
         }
     }
 
     /// The rows lie in one block. Unless there are none, they are all of a planned one.
-    unsafe fn multiply_rows(&self, rows: Range<usize>, plan: Option<&Block>, streams: bool) {
-        let (mut lines, sum_size) = (Lines::<SUM_LINES>::new(), self.dense.sum_size());
-        let is_bare = self.is_bare();
+    unsafe fn multiply_rows(&self, task: &Task, rows: Range<usize>, plan: Option<&Block>) {
+        let &Task { streams, at_once, lines } = task;
         // Every strip of a few rows comes before the next rows, while their entries and the lines of
         // x that they share are in the cache.
-        let widest = self.strip(0).1 * sum_size;
-        let at_once = SUM_LINES * LINE / widest;
         let block = plan.filter(|_| rows.len() <= at_once).map(std::ptr::from_ref);
         for rows in blocks(rows, at_once) {
-            if streams && !is_bare {
+            if streams && lines.is_some() {
                 self.prefetch_terms(&rows);
             }
             let offsets = &self.offsets[rows.start..=rows.end];
             let mut column = 0;
             while column < self.n {
                 let (kernel, width) = self.strip(column);
-                let sums = match is_bare {
-                    true => self.terms.out.grid.from(rows.start, column),
-                    false => Grid { row: width * sum_size, ..lines.grid(0, sum_size) },
+                let sums = match lines {
+                    None => self.terms.out.grid.from(rows.start, column),
+                    Some(lines) => Grid { row: width * lines.column, ..lines },
                 };
                 // SAFETY: the caller's promises carry over, and the lines hold the widest strip.
                 unsafe {
                     kernel(&Rows { block, streams, ..self.rows(offsets, column, width, sums) });
-                    if !is_bare {
+                    if lines.is_some() {
                         self.finish(sums, [rows.start, column], [rows.len(), width]);
                     }
                 }
@@ -228,6 +241,7 @@ impl<'a> Product<'a> {
         }
     }
 
+    #[inline(never)]
     unsafe fn multiply_giant(&self, row: usize) {
         let (start, length) = (self.offsets[row], self.offsets[row + 1] - self.offsets[row]);
         let pieces = (length as usize / PIECE_ENTRIES).min(MOST_PIECES);
