@@ -27,8 +27,9 @@ const MOST_PIECES: usize = SUM_LINES / STRIP_LINES;
 /// one that another thread takes over is not in that thread's cache.
 const TASKS_PER_WORKER: usize = 8;
 const TASK_CYCLES: usize = 40_000;
-/// A thread's share of a matrix stays in its own cache up to this size.
-const CACHED_BYTES: usize = 1 << 20;
+/// Up to this size, enough of a thread's share of a matrix stays in its own cache that prefetches
+/// only cost.
+const CACHED_BYTES: usize = 2 << 20;
 const PAGE_BYTES: usize = 4096;
 /// Stores this far behind are still in flight.
 const SHADOW_BYTES: usize = 2 * LINE;
