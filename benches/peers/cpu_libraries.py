@@ -31,6 +31,8 @@ ROUND_SAMPLES = 3
 LONG_CALL_S = 0.02
 # OpenMP and OpenBLAS threads spin this long after a call, and would slow the next library.
 SPIN_S = 0.25
+# Around a hub, GraphBLAS counts triangles by rows in minutes, and by dots in under a second.
+MOST_PRODUCTS_BY_ROWS = 2e9
 
 ROW_MAJOR, NO_TRANSPOSE, TRANSPOSE = 101, 111, 112
 SPARSE_NO_TRANSPOSE, SPARSE_BASE_ZERO = 10, 0
@@ -242,6 +244,9 @@ def graphblas_triangles(by_dots: bool, lower: Csr, _: Csr) -> Timing:
     """With the semiring that reads no values. L @ L and L @ L.T count the same triangles."""
     import graphblas
 
+    products = np.diff(lower.indptr)[lower.indices].sum(dtype=np.int64)
+    if not by_dots and products > MOST_PRODUCTS_BY_ROWS:
+        return Timing(None, f"skipped, with {products:.0e} products")
     edges = graphblas.io.from_scipy_sparse(lower)
 
     def multiply() -> object:
