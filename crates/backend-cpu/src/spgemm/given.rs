@@ -21,6 +21,11 @@ const SEARCH_STEP_COST: usize = 2;
 /// So short a row costs less in the window than weighing the two ways would.
 const FEW_PRODUCTS: usize = 32;
 
+/// In a row this long, so many guesses usually come within this many places of a column.
+const GUESSED_ROW: usize = 4096;
+const GUESSES: usize = 3;
+const GUESS_MARGIN: usize = 16;
+
 /// A row that is matched has at most this many products, and entries in its mask.
 const MATCHED_PRODUCTS: usize = 2 * COMPARED;
 const MATCHED_COLUMNS: usize = 12;
@@ -74,6 +79,14 @@ pub(super) fn match_short<M: Arithmetic>(
     lengths.iter_mut().zip(&offsets[1..]).for_each(|(end, &offset)| *end = notes[place(offset)]);
 }
 
+/// What it costs, in products, to search a row of so many `products` and `terms` for `columns`.
+#[inline(always)]
+pub(super) fn search_cost(products: usize, terms: usize, columns: usize) -> usize {
+    let segment = products.div_ceil(terms.max(1));
+    let steps = segment.min(columns) * ((segment.max(columns) | 1).ilog2() as usize + 1);
+    (SEARCH_STEP_COST * steps).saturating_mul(terms)
+}
+
 /// Whether a window of at most `window` columns beats a search for `columns`, which are not empty. If
 /// so, fits the row's span to it.
 #[inline]
@@ -89,9 +102,7 @@ pub(super) fn takes_window<M: Arithmetic>(
     {
         return true;
     }
-    let segment = row.products.div_ceil(row.terms.len().max(1));
-    let steps = segment.min(columns.len()) * (segment.max(columns.len()).ilog2() as usize + 1);
-    if (SEARCH_STEP_COST * steps).saturating_mul(row.terms.len()) < row.products + columns.len() {
+    if search_cost(row.products, row.terms.len(), columns.len()) < row.products + columns.len() {
         return false;
     }
     let span = columns[0]..columns[columns.len() - 1] + 1;
@@ -101,6 +112,29 @@ pub(super) fn takes_window<M: Arithmetic>(
         (row.span, row.clipped) = (span, true);
     }
     fits
+}
+
+/// Where `column` is among `columns`. In a long row each step of a binary search misses the cache,
+/// so a guess from the row's density comes first.
+#[inline(always)]
+fn find(columns: &[u32], column: u32) -> Option<usize> {
+    let (&first, &last) = (columns.first()?, columns.last()?);
+    if !(first..=last).contains(&column) {
+        return None;
+    }
+    let mut places = 0..columns.len();
+    if columns.len() >= GUESSED_ROW {
+        let density = columns.len() as f32 / (last - first) as f32;
+        let guess = (0..GUESSES).fold(0, |place: usize, _| {
+            let further = (i64::from(column) - i64::from(columns[place])) as f32 * density;
+            place.saturating_add_signed(further as isize).min(columns.len() - 1)
+        });
+        let near = guess.saturating_sub(GUESS_MARGIN)..columns.len().min(guess + GUESS_MARGIN);
+        if (columns[near.start]..=columns[near.end - 1]).contains(&column) {
+            places = near;
+        }
+    }
+    Some(places.start + columns[places].binary_search(&column).ok()?)
 }
 
 /// Calls `add` with each product that lies in `columns`, in order, and its place among them.
@@ -113,13 +147,13 @@ pub(super) fn search<M: Arithmetic>(
     row.for_each_segment(|scale, own, values| {
         if own.len() <= columns.len() {
             for (column, &value) in own.iter().zip(values) {
-                if let Ok(place) = columns.binary_search(column) {
+                if let Some(place) = find(columns, *column) {
                     add(place, M::multiply(scale, value));
                 }
             }
         } else {
             for (place, column) in columns.iter().enumerate() {
-                if let Ok(entry) = own.binary_search(column) {
+                if let Some(entry) = find(own, *column) {
                     add(place, M::multiply(scale, values[entry]));
                 }
             }

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use sparsefuse_core::{Error, Result};
 
 use super::filter::Filter;
+use super::given::search_cost;
 use super::kinship::{GROUP, Kinship, Relatives};
 use super::operands::Structure;
 use super::team::share;
@@ -74,6 +75,8 @@ impl Work {
 pub(super) struct Chunk {
     pub rows: Range<usize>,
     pub products: usize,
+    /// The products, or what it costs to search among them for a mask's columns if that is less.
+    pub effort: usize,
     pub max_entries: usize,
 }
 
@@ -81,6 +84,7 @@ impl Chunk {
     /// A masked row needs room for its whole mask, and one of `whole_from` products for every column.
     #[inline(always)]
     fn single(
+        a: &Structure,
         row: usize,
         work: Work,
         width: usize,
@@ -93,7 +97,9 @@ impl Chunk {
             _ if work.is_exact() && products < whole_from => products.min(width),
             _ => width,
         };
-        Self { rows: row..row + 1, products, max_entries }
+        let search = |_| search_cost(products, a.entries(row).len(), max_entries);
+        let effort = mask.map_or(products, search).min(products);
+        Self { rows: row..row + 1, products, effort, max_entries }
     }
 
     /// The rows from `first` on, with bounds that need no step for each row.
@@ -112,16 +118,18 @@ impl Chunk {
             None if products < whole_from => products.min(width * work.len()),
             None => width * work.len(),
         };
-        Self { rows, products, max_entries }
+        Self { rows, products, effort: products, max_entries }
     }
 
     /// Takes in the chunk after it, if the two cost at most `limit`.
     fn absorb(&mut self, next: &Self, a: &Structure, limit: usize) -> bool {
-        let (rows, products) = (self.rows.start..next.rows.end, self.products + next.products);
-        let max_entries = self.max_entries + next.max_entries;
-        let fits = cost(a, rows.clone(), products.max(max_entries)) <= limit;
+        let (rows, products) =
+            (self.rows.start..next.rows.end, self.products.saturating_add(next.products));
+        let (effort, max_entries) =
+            (self.effort + next.effort, self.max_entries + next.max_entries);
+        let fits = cost(a, rows.clone(), effort.max(max_entries)) <= limit;
         if fits {
-            *self = Self { rows, products, max_entries };
+            *self = Self { rows, products, effort, max_entries };
         }
         fits
     }
@@ -165,6 +173,7 @@ pub(super) struct Plan<'a> {
     pub work: CpuBuffer<Work>,
     pub chunks: Vec<Chunk>,
     pub products: usize,
+    pub effort: usize,
     pub workers: usize,
     /// Rows with this many products may be handed to the filter whole, empty columns included.
     pub whole_from: usize,
@@ -215,7 +224,8 @@ impl<'a> Plan<'a> {
                         continue;
                     }
                     for (row, &work) in (first..).zip(work) {
-                        let single = Chunk::single(row, work, b.width, mask.as_ref(), whole_from);
+                        let single =
+                            Chunk::single(&a, row, work, b.width, mask.as_ref(), whole_from);
                         join(&a, single, &mut chunks)?;
                     }
                 }
@@ -230,8 +240,9 @@ impl<'a> Plan<'a> {
         }
         chunks.sort_unstable_by_key(|chunk| chunk.rows.start);
         let products = chunks.iter().map(|chunk| chunk.products).fold(0, usize::saturating_add);
+        let effort = chunks.iter().map(|chunk| chunk.effort).fold(0, usize::saturating_add);
 
-        let cost = cost(&a, 0..a.rows(), products);
+        let cost = cost(&a, 0..a.rows(), effort);
         let workers = (cost / MIN_COST_PER_WORKER).clamp(1, threads);
         let bytes = budget / workers;
         let entry_limit = (bytes / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
@@ -251,6 +262,7 @@ impl<'a> Plan<'a> {
             work,
             chunks,
             products,
+            effort,
             workers,
             whole_from,
             task_cost,
@@ -295,7 +307,14 @@ impl<'a> Plan<'a> {
 
     /// `row` alone.
     pub fn chunk(&self, row: usize) -> Chunk {
-        Chunk::single(row, self.work[row], self.b.width, self.mask.as_ref(), self.whole_from)
+        Chunk::single(
+            &self.a,
+            row,
+            self.work[row],
+            self.b.width,
+            self.mask.as_ref(),
+            self.whole_from,
+        )
     }
 }
 

@@ -45,9 +45,9 @@ impl<'a> Plan<'a> {
             return None;
         }
         let terms = self.a.row(chunk.rows.start);
-        let fair_share = (self.products / (4 * workers)).max(TASK_COSTS.end);
-        let most_pieces = chunk.products / (MIN_PRODUCTS_PER_CUT_TERM * terms.len());
-        let for_balance = if workers > 1 { chunk.products / fair_share } else { 0 };
+        let fair_share = (self.effort / (4 * workers)).max(TASK_COSTS.end);
+        let most_pieces = chunk.effort / (MIN_PRODUCTS_PER_CUT_TERM * terms.len());
+        let for_balance = if workers > 1 { chunk.effort / fair_share } else { 0 };
         let count = for_balance.min(most_pieces).max(1);
         (count > 1 || chunk.max_entries > self.task_entries).then(|| {
             let (matrix, rows) = match self.mask {

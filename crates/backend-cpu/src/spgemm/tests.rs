@@ -186,6 +186,14 @@ fn giant_rows_of_many_terms_are_cut_evenly() {
 }
 
 #[test]
+fn hubs_of_even_and_uneven_density_are_searched() {
+    let b = matrix([3, 1 << 26], |row, random| {
+        (1..6000).map(|entry| [7 * entry + random.below(7), entry * entry, entry][row]).collect()
+    });
+    check(&matrix([12, 3], |row, _| vec![row % 3, row / 4]), &b);
+}
+
+#[test]
 fn rows_of_one_term_and_short_masked_rows() {
     let b = scattered([900, 700], 9, 700);
     check(&matrix([3000, 900], |row, random| vec![random.below(900); row % 9]), &b);
