@@ -96,24 +96,31 @@ DEVICE void shallow_product(const WarpProblem& launch) {
     Weights weights(launch, tile);
     X x(launch);
     x.move_to(tile.batch, token);
+    if (index >= problem.tiles) return wait_for_earlier_kernels();
+    // Registers hold only the next eight tokens, which is too few in flight for memory's latency.
+    const auto prefetch = [&](int row) {
+        if (row < launch.tokens && token + row < problem.m && problem.x.column == 1)
+            prefetch_to_l2(problem.x.at<T>(tile.batch, token + row, 0));
+    };
+    prefetch(threadIdx.x % 32 + 8);
     wait_for_earlier_kernels();
-    if (index >= problem.tiles) return;
 
     x.fetch(0);
     typename Weights::Values a;
     weights.load(0, a);
-    finish_warp_tile<T, FEATURES>(problem, tile.batch, weights.first, token, launch.tokens,
-                                  staged[warp], [&](int eighth) {
-                                      typename X::Values b;
-                                      x.decode(0, b);
-                                      x.move_to(tile.batch, token + 8 * eighth + 8);
-                                      x.fetch(0);
-                                      FragmentSum<T> sums[FEATURES / 4] = {};
+    const auto stage = [&](int eighth) {
+        typename X::Values b;
+        x.decode(0, b);
+        x.move_to(tile.batch, token + 8 * eighth + 8);
+        x.fetch(0);
+        if (eighth % 4 == 0) prefetch(8 * eighth + threadIdx.x % 32 + 40);
+        FragmentSum<T> sums[FEATURES / 4] = {};
 #pragma unroll
-                                      for (int run = 0; run < RUNS; run++)
-                                          multiply_runs<T>(sums, a, b[0], run);
-                                      stage_tokens<FEATURES>(staged[warp], sums);
-                                  });
+        for (int run = 0; run < RUNS; run++) multiply_runs<T>(sums, a, b[0], run);
+        stage_tokens<FEATURES>(staged[warp], sums);
+    };
+    finish_warp_tile<T, FEATURES>(problem, tile.batch, weights.first, token, launch.tokens,
+                                  staged[warp], stage);
 }
 
 #define KERNEL(name, ...)                                  \

@@ -190,21 +190,24 @@ struct WideKernel {
     }
 };
 
-#define KERNEL(name, Math, T, ROWS, TOKENS, WARP_ROWS)                                   \
-    extern "C" __global__ void __launch_bounds__(MATH_THREADS + COPY_THREADS, 1)         \
+#define KERNEL(name, Math, T, ROWS, TOKENS, WARP_ROWS, BLOCKS)                           \
+    extern "C" __global__ void __launch_bounds__(MATH_THREADS + COPY_THREADS, BLOCKS)    \
         name##_##ROWS##x##TOKENS##_any_##T(const __grid_constant__ WarpProblem launch) { \
         WideKernel<T, Math, ROWS, TOKENS, WARP_ROWS>::run(launch);                       \
     }
-#define KERNELS(T)                           \
-    KERNEL(wide, TensorMath, T, 64, 64, 32)  \
-    KERNEL(wide, TensorMath, T, 128, 32, 32) \
-    KERNEL(wide, TensorMath, T, 128, 64, 32)
+#define KERNELS(T)                              \
+    KERNEL(wide, TensorMath, T, 64, 64, 32, 1)  \
+    KERNEL(wide, TensorMath, T, 128, 32, 32, 1) \
+    KERNEL(wide, TensorMath, T, 128, 64, 32, 1)
 
 KERNELS(f64)
-KERNEL(fma, FmaMath, f32, 128, 32, 32)
-KERNEL(fma, FmaMath, f32, 128, 128, 64)
+KERNEL(fma, FmaMath, f32, 128, 32, 32, 1)
+KERNEL(fma, FmaMath, f32, 128, 128, 64, 1)
 #if __CUDA_ARCH__ >= 900
 KERNELS(f32)
-KERNEL(wide, TensorMath, f32, 128, 128, 64)
-KERNEL(wide, TensorMath, f64, 128, 128, 64)
+KERNEL(wide, TensorMath, f32, 128, 128, 64, 1)
+KERNEL(wide, TensorMath, f64, 128, 128, 64, 1)
+// With two blocks in a multiprocessor, one multiplies while the other finishes a tile.
+KERNEL(twin, TensorMath, f32, 64, 64, 32, 2)
+KERNEL(twin, TensorMath, f64, 64, 64, 32, 2)
 #endif

@@ -27,6 +27,7 @@ class Boxes {
 
     // For both warpgroups' rings, before the pipeline's `init`.
     static DEVICE void init(const HopperProblem& hopper, uint32_t barriers) {
+        if (threadIdx.x == 96) tma::prefetch_map(hopper.out_map);
         if (threadIdx.x >= 2 * hopper.buffers) return;
         Mbarrier{barriers + 16 * threadIdx.x}.init(1);
         Mbarrier{barriers + 16 * threadIdx.x + 8}.init(128);

@@ -73,6 +73,7 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     __syncthreads();
     if (warp < 4) {
         hopper.begin();
+        if (hopper.admits_early) hopper.admit_next();
         if (tokens > 16 && rank == 0)
             prefetch_addends<T>(problem, tile.batch, token, tokens, panel);
         f32 sums[2][TOKENS / 2] = {};
@@ -90,24 +91,31 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
         hopper.begin();
     }
     // Before any load of the epilogue, which the release would wait for.
-    cluster::arrive_releasing();
+    if (problem.splits > 1) cluster::arrive_releasing();
 
     // The last warps have been idle, so they get the first rows and have their addends at hand.
-    const Seat seat(problem.splits == 1 && problem.epilogue.out.row == 1, threadIdx.x ^ 224);
-    const int first = seat.row * problem.splits + 4 * rank, stride = 4 * 8 * problem.splits;
+    const bool across = problem.epilogue.out.row == 1;
+    const Seat seat(across, threadIdx.x ^ 224), gathering(false, threadIdx.x ^ 224);
+    // The blocks take turns with runs of as many rows as a warp finishes at once.
+    const auto first_row = [&](Seat seat) {
+        const int run = across ? 16 : 4, within = seat.row & (run - 1);
+        return (seat.row - within) * problem.splits + run * rank + within;
+    };
+    const int first = first_row(seat), stride = 32 * problem.splits;
     by_plainness(problem, [&](auto plain) {
         const StagedPanel<T, 4, plain.value> output(problem, tile.batch, panel, seat.feature);
         const auto start = [&](int row) {
             return output.start(row < tokens ? token + row : problem.m);
         };
         auto started = start(first);
-        cluster::wait();
         if (problem.splits > 1) {
-            for (int row = first; row < tokens; row += stride) {
+            cluster::wait();
+            for (int row = first_row(gathering); row < tokens; row += stride) {
                 gather_rows(staged + row * STAGED_PITCH, problem.splits);
             }
             cluster::arrive();
         }
+        if (problem.splits == 1 || across) NamedBarrier<256>{2}.sync();
 #pragma unroll 1
         for (int row = first; row < tokens; row += stride) {
             const auto following = start(row + stride);

@@ -19,8 +19,8 @@ struct HopperProblem {
     int sharers, shares_weights;
     // Whether memory runs across K, along tokens or features.
     int x_across, weights_across;
-    // Chunks of output that each warpgroup has room for, and whether the copy engine moves them.
-    int buffers, boxed;
+    // Chunks of output that each warpgroup has room for.
+    int buffers;
     // Whether the kernel before this one is another part of the same product, and may run beside
     // it.
     int independent;
@@ -28,6 +28,8 @@ struct HopperProblem {
     int weights_once;
     // Steps of weights that a cluster asks L2 for while the kernel before it ends.
     int lead;
+    // Whether a cluster lets the next kernel in at its start, and not after its last load.
+    int admits_early;
 
     DEVICE void begin() const {
         if (!independent) asm volatile("griddepcontrol.wait;" ::: "memory");

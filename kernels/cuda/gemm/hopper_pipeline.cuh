@@ -53,7 +53,6 @@ class Pipeline {
         if (threadIdx.x == 32)
             tma::prefetch_map(hopper.problem.m < hopper.tokens ? hopper.x_edge_map : hopper.x_map);
         if (threadIdx.x == 64 && !Format::OWNS_REGISTERS) tma::prefetch_map(hopper.weight_maps[0]);
-        if (threadIdx.x == 96 && hopper.boxed) tma::prefetch_map(hopper.out_map);
     }
 
     // For a whole warp: queues steps `first..end` of a tile. Sharers each fetch half of an operand

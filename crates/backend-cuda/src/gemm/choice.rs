@@ -4,8 +4,9 @@ use sparsefuse_core::{Error, Result};
 
 use super::cost;
 use super::kernels::{self, Family, Kernel, Variant};
-use super::plan::{Plan, Schedule, Shared};
-use super::warp_tiles::{Shares, WARPS};
+use super::parameters::Layout;
+use super::plan::{Access, Plan, Schedule, Shared};
+use super::warp_tiles::{self, Shares, WARPS};
 use super::work::{Cut, Work};
 use crate::device::Facts;
 
@@ -15,16 +16,31 @@ const LEAST_K_FOR_PARTS: usize = 128;
 /// A second launch is tried only for products at least this long, in cycles.
 const LEAST_TIME_TO_DIVIDE: f32 = 50_000.0;
 
+/// A `forced` kernel takes the product as it is given.
 pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result<Schedule> {
+    let mut best = cheapest_schedule(work, facts, forced);
+    if forced.is_none() && work.may_gain_by_transposing() {
+        let Cheapest { cost, choice } = cheapest_schedule(&work.transposed(), facts, None);
+        choice.into_iter().for_each(|it| best.offer(cost, Schedule { transposed: true, ..it }));
+    }
+    best.choice.ok_or_else(|| {
+        let kernel = forced.unwrap_or("any CUDA kernel");
+        let (form, [m, n, k]) = (if work.sparse { "2:4" } else { "dense" }, work.extents());
+        Error::Unsupported(format!("{kernel} on {form} {} of {m} x {n} x {k}", work.dtype))
+    })
+}
+
+fn cheapest_schedule(work: &Work, facts: &Facts, forced: Option<&str>) -> Cheapest<Schedule> {
+    let schedule = |main, tail| Schedule { transposed: false, main, tail, exact: None };
     let wanted = |kernel: &Kernel| match forced {
         Some(name) => kernel.name == name,
         None => is_worth_costing(kernel, work, facts),
     };
     let (mut whole, mut divided) = (Cheapest::default(), [(); 2].map(|()| Cheapest::default()));
-    for_each_plan(work, facts, wanted, |plan| {
+    let mut consider = |plan: Plan| {
         let (preparation, product) =
             (cost::preparation(&plan, work, facts), cost::product(&plan, work, facts));
-        whole.offer(preparation + product, Schedule { main: plan, tail: None, exact: None });
+        whole.offer(preparation + product, schedule(plan, None));
         if product > LEAST_TIME_TO_DIVIDE {
             // Planning every tail would cost more than it saves, so first guess at a slower rate.
             for (best, cut) in divided.iter_mut().zip(cuts_after_whole_rounds(&plan, work, facts)) {
@@ -36,6 +52,12 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
                 );
             }
         }
+    };
+    for_each_plan(work, facts, wanted, |plan| {
+        consider(plan);
+        if forced.is_none() && may_gain_by_copying_weights(&plan, work) {
+            consider(Plan { weights: Access::Repacked, ..plan });
+        }
     });
     for (main, cut, head) in divided.into_iter().filter_map(|best| best.choice) {
         let [_, rest] = work.divided(cut, work.size());
@@ -46,18 +68,24 @@ pub(super) fn choose(work: &Work, facts: &Facts, forced: Option<&str>) -> Result
             if (tail.x, tail.weights, in_parts(tail)) == (main.x, main.weights, in_parts(main)) {
                 whole.offer(
                     head + cost::product(&tail, &rest, facts),
-                    Schedule { main, tail: Some((cut, tail)), exact: None },
+                    schedule(main, Some((cut, tail))),
                 );
             }
         });
     }
-    let schedule = whole.choice.ok_or_else(|| {
-        let kernel = forced.unwrap_or("any CUDA kernel");
-        let (form, [m, n, k]) = (if work.sparse { "2:4" } else { "dense" }, work.extents());
-        Error::Unsupported(format!("{kernel} on {form} {} of {m} x {n} x {k}", work.dtype))
-    })?;
-    let in_parts = schedule.main.kernel.family == Family::Parts;
-    Ok(Schedule { exact: in_parts.then(|| exact_f32(work, facts)).flatten(), ..schedule })
+    if let Some(chosen) = whole.choice.as_mut().filter(|it| it.main.kernel.family == Family::Parts)
+    {
+        chosen.exact = exact_f32(work, facts);
+    }
+    whole
+}
+
+/// A kernel that takes any layout pays for a slow one in each tile of tokens, and a copy pays once.
+fn may_gain_by_copying_weights(plan: &Plan, work: &Work) -> bool {
+    plan.kernel.family.has_warp_tiles()
+        && work.may_copy_weights()
+        && plan.grid(work)[0] >= 4
+        && warp_tiles::layouts(plan, work)[1] != Layout::AlignedRows
 }
 
 fn exact_f32(work: &Work, facts: &Facts) -> Option<Plan> {
@@ -142,10 +170,10 @@ fn for_each_sharing(plan: Plan, work: &Work, facts: &Facts, mut visit: impl FnMu
     // Splitting pays only while there are too few tiles to fill the chip a few times.
     let useful = (4 * facts.multiprocessors as usize / tiles).min(steps).max(1);
     let (splits, most): (&[usize], _) = match plan.kernel.family {
-        Family::Cluster => (&[1, 2, 3, 4, 6, 8], useful),
+        Family::Cluster => (&[1, 2, 3, 4, 5, 6, 8], useful),
         Family::Mma => (&[1, 2, 3, 4, 6, 8, 12, 16, 32, 64], useful),
         Family::Wide | Family::Fma => {
-            (&[1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 64], Shares::most_splits(tiles, steps, facts))
+            (&[1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 64], Shares::most_splits(&plan, work, facts))
         }
         // Warps without a step still help with the epilogue.
         Family::Direct => {
@@ -171,7 +199,6 @@ mod tests {
     use sparsefuse_core::DType;
 
     use super::super::parameters::{Epilogue, Problem, Strided};
-    use super::super::plan::Access;
     use super::*;
     use crate::device::H100;
     use crate::workspace::COUNTERS;
@@ -189,7 +216,7 @@ mod tests {
         let epilogue = Epilogue { out: rows(n), plain: 1, ..Epilogue::default() };
         let weights = [rows(k), Strided::default()];
         let problem = Problem { x: rows(k), weights, epilogue, m, n, k, ..Problem::default() };
-        Work { dtype, sparse, allow_tf32: false, batches: 1, problem }
+        Work { dtype, sparse, sparse_x: false, allow_tf32: false, batches: 1, problem }
     }
 
     fn on_h100(dtype: DType, sparse: bool, extents: [u32; 3]) -> Schedule {
@@ -206,7 +233,9 @@ mod tests {
             {
                 for facts in [&H100, &RTX_3060] {
                     let work = work(dtype, sparse, extents);
-                    let plan = choose(&work, facts, None).unwrap().main;
+                    let Schedule { main: plan, transposed, .. } =
+                        choose(&work, facts, None).unwrap();
+                    let work = if transposed { work.transposed() } else { work };
                     let context = format!("{plan} on {dtype} {extents:?}");
                     assert!(
                         plan.shared_memory(&work, facts).bytes <= facts.shared_bytes as usize,
@@ -214,7 +243,9 @@ mod tests {
                     );
                     let (counters, idle_splits) = match plan.kernel.family {
                         Family::Direct => (WARPS * plan.tiles(&work), WARPS),
-                        Family::Wide | Family::Fma => (WARPS * facts.multiprocessors as usize, 1),
+                        Family::Wide | Family::Fma => {
+                            (WARPS * plan.resident_blocks(&work, facts), 1)
+                        }
                         _ => (WARPS * plan.tiles(&work), 1),
                     };
                     assert!(
@@ -258,6 +289,16 @@ mod tests {
         let mut work = work(DType::BF16, false, [1, 4096, 4096]);
         work.problem.weights[0] = work.problem.weights[0].transposed();
         assert_eq!(choose(&work, &H100, None).unwrap().main.weights, Access::Across);
+    }
+
+    #[test]
+    fn outputs_that_lie_by_columns_are_written_along_them() {
+        for sparse in [false, true] {
+            let mut work = work(DType::F32, sparse, [4000, 2048, 64]);
+            work.problem.epilogue.out = Strided::rows(1 << 20, 4000).transposed();
+            work.problem.epilogue.plain = 0;
+            assert!(choose(&work, &H100, None).unwrap().transposed);
+        }
     }
 
     #[test]

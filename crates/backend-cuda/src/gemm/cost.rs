@@ -13,47 +13,73 @@ use crate::device::Facts;
 const CYCLES_PER_SECOND: f32 = 1.755e9;
 /// The share of the memory's peak that a kernel reaches.
 const MEMORY_EFFICIENCY: f32 = 0.81;
-const LAUNCH: f32 = 3600.0;
+const LAUNCH: f32 = 4630.0;
+/// The launch that copies operands.
+const COPY_LAUNCH: f32 = 3490.0;
 
 /// Hopper's pipeline.
 mod hopper {
     /// The time that its copies from memory take, against ordinary loads.
-    pub const MEMORY: f32 = 0.87;
+    pub const MEMORY: f32 = 0.789;
     /// How much more memory delivers when several tiles read each weight.
-    pub const PASSES: f32 = 1.18;
-    /// What a launch takes beyond a plain one, and what it saves if the next has idle
-    /// multiprocessors to start on.
-    pub const START: f32 = 720.0;
-    pub const ROOMY: f32 = 850.0;
+    pub const PASSES: f32 = 1.33;
+    /// The same for x, unless a pair of blocks shares it.
+    pub const X_PASSES: f32 = 1.18;
+    /// The launch of a persistent kernel and of clusters, and what the latter saves if the next has
+    /// idle multiprocessors to start on.
+    pub const START: f32 = 4500.0;
+    pub const CLUSTER_START: f32 = 3100.0;
+    pub const ROOMY: f32 = 190.0;
     /// Per token of a panel's dense step. A sparse one takes half.
-    pub const MATH: f32 = 3.12;
+    pub const MATH: f32 = 3.47;
     /// How much more a stage of f32 parts takes.
-    pub const PARTS: f32 = 1.37;
+    pub const PARTS: f32 = 1.43;
     /// Sparse steps and parts are bound by shared memory, where weights count as this many tokens.
-    pub const SPARSE_TOKENS: f32 = 27.0;
+    pub const SPARSE_TOKENS: f32 = 49.7;
     /// How much longer math takes when the whole chip draws power.
-    pub const HEAT: f32 = 0.5;
+    pub const HEAT: f32 = 0.201;
     /// Per row of 128 bytes, into one multiprocessor; and out of L2, while all of them ask.
-    pub const INTAKE_PER_ROW: f32 = 1.39;
-    pub const L2_PER_ROW: f32 = 2.53;
+    pub const INTAKE_PER_ROW: f32 = 1.79;
+    pub const L2_PER_ROW: f32 = 3.52;
     /// Reads of one line at one time are partly merged: a row counts for this power of its readers.
-    pub const MERGING: f32 = -0.1;
+    pub const MERGING: f32 = -0.177;
     /// The rows that one counts for in L2, if a pair of blocks loads it once; if it straddles two
     /// lines; and if it is shifted too.
-    pub const SHARED: f32 = 0.55;
-    pub const STRADDLING: f32 = 2.25;
-    pub const SHIFTED: f32 = 3.2;
-    pub const SHORTEST_STEP: f32 = 323.0;
+    pub const SHARED: f32 = 0.242;
+    pub const STRADDLING: f32 = 1.63;
+    pub const SHIFTED: f32 = 2.3;
+    /// What a shifted row counts for in a multiprocessor, and what its eight maps add to a launch.
+    pub const SHIFTED_INTAKE: f32 = 3.43;
+    pub const SHIFTED_START: f32 = 2830.0;
+    /// The least that a step takes, on dense and 2:4 weights.
+    pub const SHORTEST_STEP: [f32; 2] = [407.0, 361.0];
+    /// The least that a step takes where the copy engine fills in part of each row of a box.
+    pub const RAGGED_STEP: f32 = 672.0;
+    /// What is left of a cluster's main loop if it starts beside the kernel before it.
+    pub const HEAD_START: f32 = 0.828;
+    /// What a second block adds to a multiprocessor's time, as a share of the first.
+    pub const SECOND_BLOCK: f32 = 0.888;
     /// A warpgroup's epilogue per token, in boxes and staged.
-    pub const BOXED: f32 = 14.2;
-    pub const STAGED: f32 = 55.0;
+    pub const BOXED: f32 = 12.4;
+    pub const STAGED: f32 = 36.3;
+    /// The share that a slow activation adds to a boxed epilogue, and to a staged one.
+    pub const ACTIVATION: [f32; 2] = [0.988, 0.608];
+    /// How much longer a staged one takes if it is not plain; if it writes aligned columns; and
+    /// if it writes each output apart.
+    pub const GENERAL: f32 = 3.14;
+    pub const COLUMNS: f32 = 5.44;
+    pub const SCATTERED: f32 = 5.56;
     /// The share of an epilogue that still shows under the other warpgroup's math.
-    pub const UNHIDDEN: f32 = 0.21;
-    pub const PER_TILE: f32 = 1800.0;
-    pub const PER_PAIR: f32 = 500.0;
-    /// The end of a cluster's tile, per block after the first and per token.
-    pub const PER_SPLIT: f32 = 230.0;
-    pub const PER_TOKEN: f32 = 29.5;
+    pub const UNHIDDEN: f32 = 0.0921;
+    pub const PER_TILE: f32 = 1900.0;
+    pub const PER_PAIR: f32 = 187.0;
+    /// The end of a cluster's tile: if it is split, per block after the first, and per token.
+    pub const SPLIT: f32 = 632.0;
+    pub const PER_SPLIT: f32 = 254.0;
+    pub const PER_TOKEN: f32 = 22.2;
+    /// Per token of a split tile, and per token that one block finishes.
+    pub const PER_SPLIT_TOKEN: f32 = 31.8;
+    pub const PER_OWN_TOKEN: f32 = 8.58;
 }
 
 /// Two limits that are close do not overlap perfectly.
@@ -79,8 +105,8 @@ pub(super) fn preparation(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
     let repacked = |access, bytes| if access == Access::Repacked { bytes } else { 0.0 };
     let copied = repacked(plan.x, x_bytes) + repacked(plan.weights, weight_bytes);
     match plan.kernel.family {
-        Family::Parts => 2.5 * LAUNCH + memory_cycles(3.0 * copied, facts),
-        _ if copied > 0.0 => LAUNCH + memory_cycles(2.5 * copied, facts),
+        Family::Parts => 3.47 * COPY_LAUNCH + memory_cycles(2.24 * copied, facts),
+        _ if copied > 0.0 => COPY_LAUNCH + memory_cycles(2.55 * copied, facts),
         _ => 0.0,
     }
 }
@@ -89,18 +115,21 @@ pub(super) fn preparation(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
 pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
     let ([m, n, _], [x_bytes, weight_bytes]) = (work.extents(), operand_bytes(work));
     let stored = if plan.reads_sparse(work) { 0.56 } else { 1.0 };
-    let out_bytes = (work.batches as f32) * m as f32 * (n * work.size()) as f32;
+    let out_bytes = (work.batches as f32)
+        * m as f32
+        * (n * work.size()) as f32
+        * if work.addend().is_some() { 1.79 } else { 1.0 };
+    let x_passes = if plan.grid(work)[1] > 1 { hopper::X_PASSES } else { 1.0 };
     let passes = if m > plan.tokens() { hopper::PASSES } else { 1.0 };
     // Small blocks fetch 2:4 weights while the kernel before them ends.
     let early = match plan.kernel.family {
-        Family::Cluster if work.sparse && plan.blocks_per_multiprocessor(work) > 1 => {
-            0.059
-                * ((plan.tiles(work) * plan.splits) as f32 / facts.multiprocessors as f32).min(1.5)
+        Family::Cluster if plan.reads_sparse(work) && plan.blocks_per_multiprocessor(work) > 1 => {
+            0.1 * ((plan.tiles(work) * plan.splits) as f32 / facts.multiprocessors as f32).min(1.45)
         }
         _ => 0.0,
     };
-    let memory =
-        passes * (1.0 - early) * memory_cycles(x_bytes + stored * weight_bytes + out_bytes, facts);
+    let bytes = x_passes * x_bytes + passes * stored * weight_bytes + out_bytes;
+    let memory = (1.0 - early) * memory_cycles(bytes, facts);
     let (main, tail) = match plan.kernel.family {
         Family::Cluster => cluster(plan, work, facts),
         Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => {
@@ -110,7 +139,7 @@ pub(super) fn product(plan: &Plan, work: &Work, facts: &Facts) -> f32 {
         _ => return portable_cost::product(plan, work, facts),
     };
     match plan.kernel.family.is_hopper() {
-        true => bound(main, hopper::MEMORY * memory) + tail + LAUNCH + hopper::START,
+        true => bound(main, hopper::MEMORY * memory) + tail,
         false => bound(main, memory) + tail + LAUNCH,
     }
 }
@@ -130,7 +159,7 @@ fn hopper_step(plan: &Plan, work: &Work, facts: &Facts, busy: f32) -> f32 {
         _ => tokens,
     };
     // Wider instructions draw less power.
-    let thrift = if kernel.has_single_slabs() { 0.96 } else { 1.0 };
+    let thrift = if kernel.has_single_slabs() { 0.892 } else { 1.0 };
     let math =
         rows / PANEL as f32 * work_per_panel * hopper::MATH * thrift * (1.0 + hopper::HEAT * busy);
 
@@ -140,7 +169,12 @@ fn hopper_step(plan: &Plan, work: &Work, facts: &Facts, busy: f32) -> f32 {
         true => 1.0,
         false => hopper::STRADDLING,
     };
-    let weights = rows * if sparse { 0.56 } else { 1.0 };
+    // Dense rows that do not exist are not loaded.
+    let weights = if sparse {
+        0.56 * rows
+    } else {
+        rows.min((work.problem.n as usize * work.problem.sources()) as f32)
+    };
     let mut weight_requests = match (sparse, kernel.is_shifted()) {
         (true, _) => 1.0,
         (_, true) => hopper::SHIFTED,
@@ -150,7 +184,7 @@ fn hopper_step(plan: &Plan, work: &Work, facts: &Facts, busy: f32) -> f32 {
     match plan.shared {
         Some(Shared::Weights) => weight_requests *= hopper::SHARED,
         // Neighbouring blocks' reads of aligned tokens are merged anyway.
-        Some(Shared::X) => x_requests = (x_requests * hopper::SHARED).max(1.1),
+        Some(Shared::X) => x_requests = (x_requests * hopper::SHARED).max(0.648),
         None => {}
     }
     let [down, across] = plan.grid(work).map(|tiles| tiles as f32);
@@ -160,26 +194,60 @@ fn hopper_step(plan: &Plan, work: &Work, facts: &Facts, busy: f32) -> f32 {
     let l2_rows = weights * weight_requests * weight_readers.powf(hopper::MERGING)
         + tokens * x_requests * x_readers.powf(hopper::MERGING);
 
-    let shifting = if kernel.is_shifted() { hopper::SHIFTED } else { 1.0 };
+    let shifting = if kernel.is_shifted() { hopper::SHIFTED_INTAKE } else { 1.0 };
     let intake = hopper::INTAKE_PER_ROW * (weights * shifting + tokens);
-    bound(bound(math, hopper::L2_PER_ROW * busy * l2_rows), intake.max(hopper::SHORTEST_STEP))
+    let is_ragged = |access, extent: u32| access == Access::Across && extent < 32;
+    let shortest =
+        match is_ragged(plan.x, work.problem.m) || is_ragged(plan.weights, work.problem.n) {
+            true => hopper::RAGGED_STEP,
+            false => hopper::SHORTEST_STEP[usize::from(sparse)],
+        };
+    bound(bound(math, hopper::L2_PER_ROW * busy * l2_rows), intake.max(shortest))
 }
 
-/// These three give the cycles of the busiest multiprocessor's main loops, and of what follows them.
+/// An epilogue's time against that of the simplest.
+fn slowdown(plan: &Plan, work: &Work) -> f32 {
+    let (epilogue, is_staged) = (&work.problem.epilogue, !plan.kernel.is_boxed());
+    let stores = match work.writes_across() {
+        false if is_staged && epilogue.plain == 0 => hopper::GENERAL,
+        false => 1.0,
+        true if epilogue.out.transposed().has_aligned_rows(4, work.size()) => hopper::COLUMNS,
+        true => hopper::SCATTERED,
+    };
+    match work.has_slow_activation() {
+        true => stores + hopper::ACTIVATION[usize::from(is_staged)],
+        false => stores,
+    }
+}
+
+/// These three give the cycles of the busiest multiprocessor's main loops, and of all else.
 fn cluster(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
-    let (multiprocessors, blocks) =
-        (facts.multiprocessors as usize, plan.tiles(work) * plan.splits);
-    // Clusters of over two blocks leave some multiprocessors out.
-    let usable = if plan.splits > 2 { multiprocessors * 8 / 9 } else { multiprocessors };
-    let waves = blocks.div_ceil(usable.max(1) * plan.blocks_per_multiprocessor(work));
-    let rounds = blocks.div_ceil(usable.max(1)) as f32;
+    let (multiprocessors, tiles) = (facts.multiprocessors as usize, plan.tiles(work));
+    let [rounds, waves] = [1, plan.blocks_per_multiprocessor(work)]
+        .map(|depth| tiles.div_ceil(plan.clusters_at_once(depth, facts)) as f32);
+    let blocks = tiles * plan.splits;
     let step = hopper_step(plan, work, facts, (blocks as f32 / multiprocessors as f32).min(1.0));
-    let tile = plan.steps(work).div_ceil(plan.splits) as f32 * step;
+    let left = if rounds > 1.0 || plan.is_alone(work, facts) { 1.0 } else { hopper::HEAD_START };
+    let tile = plan.steps(work).div_ceil(plan.splits) as f32 * step * left;
     let tokens = plan.kernel.tokens.min(work.problem.m as usize) as f32;
-    let finish = hopper::PER_SPLIT * (plan.splits - 1) as f32 + hopper::PER_TOKEN * tokens;
-    let again = finish + LAUNCH;
+    let finish = match plan.splits {
+        1 => hopper::PER_TOKEN * tokens * slowdown(plan, work),
+        splits => {
+            hopper::SPLIT
+                + hopper::PER_SPLIT * (splits - 1) as f32
+                + tokens
+                    * (hopper::PER_SPLIT_TOKEN
+                        + hopper::PER_OWN_TOKEN * slowdown(plan, work) / splits as f32)
+        }
+    };
+    let (again, seconds) = (finish + LAUNCH, (rounds - waves).max(0.0));
+    let start =
+        hopper::CLUSTER_START + if plan.kernel.is_shifted() { hopper::SHIFTED_START } else { 0.0 };
     let saved = if 2 * blocks <= multiprocessors { hopper::ROOMY } else { 0.0 };
-    (rounds * tile + (rounds - 1.0) * 0.2 * again, finish + (waves - 1) as f32 * again - saved)
+    (
+        (waves + hopper::SECOND_BLOCK * seconds) * tile + (rounds - 1.0) * 0.103 * again,
+        start + finish + (waves - 1.0) * 0.752 * again - saved,
+    )
 }
 
 fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
@@ -188,7 +256,8 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
     let rounds = tiles.div_ceil(round) as f32;
     let tile = plan.steps(work) as f32
         * hopper_step(plan, work, facts, tiles as f32 / round as f32 / rounds);
-    let per_token = if kernel.is_boxed() { hopper::BOXED } else { hopper::STAGED };
+    let per_token =
+        if kernel.is_boxed() { hopper::BOXED } else { hopper::STAGED } * slowdown(plan, work);
     let epilogue = per_token * kernel.tokens.min(work.problem.m as usize) as f32;
     let (round, epilogue) = match kernel.family {
         Family::Turns | Family::Tf32 => {
@@ -196,13 +265,13 @@ fn persistent(plan: &Plan, work: &Work, facts: &Facts) -> (f32, f32) {
         }
         _ => {
             // Both warpgroups finish at once, and slow each other.
-            let epilogue = epilogue * kernel.rows as f32 / 122.0;
+            let epilogue = epilogue * kernel.rows as f32 / 171.0;
             (tile + epilogue, epilogue)
         }
     };
     (
         (rounds - 1.0) * (round + hopper::PER_TILE) + tile,
-        epilogue + hopper::PER_PAIR * (plan.sharers() - 1) as f32,
+        hopper::START + epilogue + hopper::PER_PAIR * (plan.sharers() - 1) as f32,
     )
 }
 

@@ -6,11 +6,13 @@ use super::parameters::{HopperProblem, Problem, ShiftedProblem, Strided};
 use super::plan::{Access, Plan, Shared, SharedMemory};
 use super::tensor_map::TensorMap;
 use super::work::Work;
+use crate::device::Facts;
 
 /// `problem` names the operands that the kernel reads, whose rows have `k` elements of `size` bytes.
 pub(super) fn parameters(
     work: &Work,
     plan: &Plan,
+    facts: &Facts,
     problem: Problem,
     (k, size): (usize, usize),
     shared: SharedMemory,
@@ -39,7 +41,8 @@ pub(super) fn parameters(
         operand_maps(&problem.x, plan.x, m, plan.kernel.tokens, plan.sharers_of(Shared::X))?;
     let weights_once = m <= plan.kernel.tokens && batches == 1;
     // Together, about what memory delivers between two kernels' main loops.
-    let lead = match plan.tiles(work) * plan.splits {
+    let blocks = plan.tiles(work) * plan.splits;
+    let lead = match blocks {
         _ if !weights_once || plan.weights != Access::Direct => 0,
         ..=128 => 8,
         _ => 4,
@@ -56,10 +59,11 @@ pub(super) fn parameters(
         x_across: (plan.x == Access::Across).into(),
         weights_across: (plan.weights == Access::Across).into(),
         buffers: shared.buffers as u32,
-        boxed: plan.kernel.is_boxed().into(),
         independent: independent.into(),
         weights_once: weights_once.into(),
         lead,
+        // With fewer blocks, the next kernel's would crowd onto the idle multiprocessors.
+        admits_early: (work.sparse && blocks > facts.multiprocessors as usize).into(),
         ..HopperProblem::default()
     };
     let mut row_class_maps = [TensorMap::default(); 8];
@@ -73,7 +77,7 @@ pub(super) fn parameters(
                 operand_maps(weights, plan.weights, n, 64, 1)?;
         }
     }
-    if hopper.boxed != 0 {
+    if plan.kernel.is_boxed() {
         let output_map = |matrix| TensorMap::new(matrix, [batches, m, n], size, 16);
         hopper.out_map = output_map(&problem.epilogue.out)?;
         hopper.addend_map = work.addend().map(output_map).transpose()?.unwrap_or_default();

@@ -81,7 +81,7 @@ pub(super) struct Kernel {
     pub variant: Variant,
 }
 
-/// The layouts that a Hopper kernel is for.
+/// What sets one of Hopper's kernels apart in its family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Variant {
     Usual,
@@ -89,6 +89,8 @@ pub(super) enum Variant {
     Shifted,
     /// Outputs that the copy engine cannot move.
     Staged,
+    /// Two blocks share each multiprocessor, for short K.
+    Twin,
 }
 
 /// Each line is a family, its name, any symbol and variant that its sizes share, and those sizes.
@@ -126,6 +128,7 @@ static KERNELS: &[&[Kernel]] = kernels! {
     Mma "mma" 128 x 16 64 128;
     Wide "wide" 128 x 32 64 128;
     Wide "wide" 64 x 64;
+    Wide "twin" as "twin_64x64" Twin, 64 x 64;
     Fma "fma" 128 x 32 128;
     Direct "direct" 32 x 8;
     Direct "direct" 16 x 16;
@@ -157,7 +160,9 @@ impl Kernel {
     }
 
     fn needs_hopper(&self) -> bool {
-        self.family.is_hopper() || (self.family == Family::Wide && self.tokens == 128)
+        self.family.is_hopper()
+            || self.variant == Variant::Twin
+            || (self.family == Family::Wide && self.tokens == 128)
     }
 }
 

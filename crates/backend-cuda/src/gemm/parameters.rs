@@ -211,10 +211,10 @@ pub(super) struct HopperProblem {
     pub x_across: u32,
     pub weights_across: u32,
     pub buffers: u32,
-    pub boxed: u32,
     pub independent: u32,
     pub weights_once: u32,
     pub lead: u32,
+    pub admits_early: u32,
 }
 
 /// Other Hopper kernels take only the first field, and the driver copies no more.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use sparsefuse_core::DType;
 
-use super::kernels::{Family, Kernel, PANEL};
+use super::kernels::{Family, Kernel, PANEL, Variant};
 use super::parameters::Strided;
 use super::tensor_map::TensorMap;
 use super::warp_tiles;
@@ -62,7 +62,8 @@ impl Plan {
         let is_f32 = work.dtype == DType::F32;
         let suits = match kernel.family {
             Family::Cluster | Family::Turns | Family::Joint | Family::Mma => size == 2,
-            Family::Parts | Family::Fma => is_f32,
+            Family::Parts => is_f32 && !work.sparse_x,
+            Family::Fma => is_f32,
             Family::Tf32 => is_f32 && work.allow_tf32,
             Family::Wide => size > 2,
             Family::Stream => size > 2 || (!work.sparse && kernel.tokens == 1),
@@ -96,7 +97,10 @@ impl Plan {
             }
         };
         let may_cross = size == 2 && !kernel.is_shifted();
-        let x = access(&[work.problem.x], m, may_cross && kernel.tokens.is_multiple_of(64));
+        let x = match work.sparse_x {
+            true => Access::Repacked,
+            false => access(&[work.problem.x], m, may_cross && kernel.tokens.is_multiple_of(64)),
+        };
         let weights = match kernel.family {
             Family::Parts | Family::Tf32 if work.sparse => Access::Repacked,
             _ if work.sparse || kernel.is_shifted() => Access::Direct,
@@ -180,20 +184,50 @@ impl Plan {
             Family::Turns | Family::Joint | Family::Parts | Family::Tf32 => false,
             Family::Cluster => tokens <= 64,
             Family::Mma => true,
-            Family::Wide | Family::Fma => false,
+            Family::Wide | Family::Fma => self.kernel.variant == Variant::Twin,
             Family::Direct | Family::Shallow => true,
             Family::Stream => tokens * work.size() <= 16,
         };
         1 + usize::from(two)
     }
 
+    /// The blocks that the whole chip can hold.
+    pub fn resident_blocks(&self, work: &Work, facts: &Facts) -> usize {
+        facts.multiprocessors as usize * self.blocks_per_multiprocessor(work)
+    }
+
+    /// A block's share of shared memory, of which the driver keeps 1 KiB.
+    pub fn shared_bytes_per_block(&self, work: &Work, facts: &Facts) -> usize {
+        (facts.shared_bytes as usize + 1024) / self.blocks_per_multiprocessor(work) - 1024
+    }
+
+    /// Whether each block of a cluster kernel keeps its multiprocessor to itself, for a deeper ring.
+    ///
+    /// Otherwise the next kernel can start beside it, but may put two blocks on an idle
+    /// multiprocessor. That costs a long block more than the early start saves.
+    pub fn is_alone(&self, work: &Work, facts: &Facts) -> bool {
+        let bytes = self.steps(work).div_ceil(self.splits) * self.stage_bytes(work);
+        let is_long = self.kernel.tokens > 32 || bytes >= 640 << 10;
+        self.tiles(work) * if is_long { 1 } else { 2 } <= self.clusters_at_once(1, facts)
+    }
+
+    /// The tiles that a cluster kernel takes at once, with `depth` blocks in each multiprocessor.
+    pub fn clusters_at_once(&self, depth: usize, facts: &Facts) -> usize {
+        const GROUP: usize = 16;
+        let multiprocessors = facts.multiprocessors as usize;
+        // A cluster of over two blocks lies within one group, and 12 of an H100's 132 are in none.
+        let grouped = multiprocessors * 10 / 11;
+        match self.splits {
+            splits @ ..=2 => multiprocessors * depth / splits,
+            splits => grouped / GROUP * (GROUP * depth / splits) + grouped % GROUP * depth / splits,
+        }
+        .max(1)
+    }
+
     pub fn shared_memory(&self, work: &Work, facts: &Facts) -> SharedMemory {
         let (tokens, stage) = (self.kernel.tokens, self.stage_bytes(work));
         let staged = |tokens: usize| tokens * STAGED_PITCH * work.size().max(4);
-        // The driver keeps 1 KiB of each block's share.
-        let share = (facts.shared_bytes as usize + 1024) / self.blocks_per_multiprocessor(work)
-            - 1024
-            - BARRIER_BYTES;
+        let share = self.shared_bytes_per_block(work, facts) - BARRIER_BYTES;
         let ring = |stages, buffers| SharedMemory {
             stages,
             buffers,
@@ -211,10 +245,7 @@ impl Plan {
             Family::Cluster => {
                 let useful =
                     self.steps(work).div_ceil(self.splits).max(staged(tokens).div_ceil(stage));
-                // Half of the room is for a second block, or for the next kernel's to start in. A
-                // deeper ring is worth more where stages are large or multiprocessors to spare.
-                let blocks = self.tiles(work) * self.splits * if tokens > 32 { 1 } else { 2 };
-                let alone = blocks <= facts.multiprocessors as usize;
+                let alone = self.is_alone(work, facts);
                 let room = if alone { facts.shared_bytes as usize - BARRIER_BYTES } else { share };
                 ring(useful.clamp(2, 16).min(room / stage), 0)
             }
@@ -238,6 +269,8 @@ impl Plan {
 /// A product as one launch, or as two where the first would leave most of its last round idle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Schedule {
+    /// Whether the plans are for [`Work::transposed`].
+    pub transposed: bool,
     pub main: Plan,
     /// Takes what lies past the cut, and gets at its operands as `main` does.
     pub tail: Option<(Cut, Plan)>,
@@ -247,7 +280,7 @@ pub(super) struct Schedule {
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.main)?;
+        write!(f, "{}{}", self.main, if self.transposed { " transposed" } else { "" })?;
         match self.tail {
             Some((Cut::Tokens(row), tail)) => write!(f, "; from row {row}, {tail}"),
             Some((Cut::Features(column), tail)) => write!(f, "; from column {column}, {tail}"),

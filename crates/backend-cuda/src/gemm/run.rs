@@ -15,7 +15,8 @@ use crate::launch::Launch;
 const FLAG_BYTES: usize = 256;
 
 pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Result<()> {
-    let plan = &schedule.main;
+    let (plan, work) =
+        (&schedule.main, &if schedule.transposed { work.transposed() } else { *work });
     let [m, n, k] = work.extents();
     let in_parts = plan.kernel.family == Family::Parts;
     let mut copies = Copies::new(k, work.size(), in_parts);
@@ -23,7 +24,7 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Resu
     let sources = problem.sources();
     let Problem { x, weights: [first, second], .. } = &mut problem;
     let operands = [
-        (x, plan.x, m, false),
+        (x, plan.x, m, work.sparse_x),
         (first, plan.weights, n, work.sparse),
         (second, plan.weights, n, work.sparse),
     ];
@@ -60,7 +61,7 @@ pub(super) fn run(call: &mut Call<'_>, work: &Work, schedule: &Schedule) -> Resu
             launch(call, &Work { problem, ..*work }, &exact, row_form, false)?;
         }
     }
-    let prepared = Work { problem, sparse: plan.reads_sparse(work), ..*work };
+    let prepared = Work { problem, sparse: plan.reads_sparse(work), sparse_x: false, ..*work };
     let Some((cut, tail)) = &schedule.tail else {
         return launch(call, &prepared, plan, row_form, false);
     };
@@ -123,7 +124,7 @@ fn launch(
         return unsafe { call.launch(kernel, launch, &parameters) };
     }
 
-    let parameters = hopper::parameters(work, plan, problem, row_form, shared, independent)?;
+    let parameters = hopper::parameters(work, plan, facts, problem, row_form, shared, independent)?;
     // SAFETY: as above, and the maps have the operands' extents.
     unsafe { call.launch(kernel, launch, &parameters) }
 }

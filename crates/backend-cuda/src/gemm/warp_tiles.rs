@@ -2,7 +2,7 @@
 
 use super::kernels::Family;
 use super::parameters::{Layout, Problem, Strided, WarpProblem};
-use super::plan::{Plan, SharedMemory};
+use super::plan::{Access, Plan, SharedMemory};
 use super::work::Work;
 use crate::device::Facts;
 
@@ -23,8 +23,8 @@ impl Layout {
     }
 }
 
-/// The layouts of x and of the weights.
-pub(super) fn layouts(work: &Work) -> [Layout; 2] {
+/// The layouts in which a kernel finds x and the weights.
+pub(super) fn layouts(plan: &Plan, work: &Work) -> [Layout; 2] {
     let of = |matrix| Layout::of(matrix, work.size());
     let weights = work.weights().iter().map(of).reduce(|first, second| match (first, second) {
         _ if first == second => first,
@@ -32,7 +32,10 @@ pub(super) fn layouts(work: &Work) -> [Layout; 2] {
         (Layout::AlignedColumns | Layout::Columns, _) => Layout::Columns,
         _ => Layout::Scattered,
     });
-    [of(&work.problem.x), weights.filter(|_| !work.sparse).unwrap_or(Layout::Packed)]
+    let weights = weights.filter(|_| !work.sparse).unwrap_or(Layout::Packed);
+    [(plan.x, of(&work.problem.x)), (plan.weights, weights)].map(|(access, layout)| {
+        if access == Access::Repacked { Layout::AlignedRows } else { layout }
+    })
 }
 
 /// The columns in one step of a `direct` kernel.
@@ -54,7 +57,7 @@ pub(super) fn shallow_step(size: usize) -> usize {
 pub(super) fn shallow_tiles(plan: &Plan, work: &Work, facts: &Facts) -> (usize, usize) {
     const MOST_JOINED: usize = 32;
     let ([down, _], tiles) = (plan.grid(work), plan.tiles(work));
-    let (columns, resident) = (tiles / down, 2 * WARPS * facts.multiprocessors as usize);
+    let (columns, resident) = (tiles / down, WARPS * plan.resident_blocks(work, facts));
     let rounds = tiles.div_ceil(MOST_JOINED * resident).max(columns.div_ceil(resident));
     let joined = down.div_ceil(rounds * resident / columns);
     (joined, columns * down.div_ceil(joined))
@@ -73,7 +76,7 @@ impl Shares {
     /// that, all blocks take equal stretches.
     pub fn new(plan: &Plan, work: &Work, facts: &Facts) -> Self {
         let (tiles, steps) = (plan.tiles(work), plan.steps(work).max(1));
-        let most = facts.multiprocessors as usize;
+        let most = plan.resident_blocks(work, facts);
         let rest = if plan.splits > 1 { tiles % most } else { 0 };
         let stretch = steps.div_ceil(plan.splits).max((rest * steps).div_ceil(most));
         let fits = rest * steps.div_ceil(stretch) <= most;
@@ -84,8 +87,9 @@ impl Shares {
     }
 
     /// The most splits worth trying.
-    pub fn most_splits(tiles: usize, steps: usize, facts: &Facts) -> usize {
-        let most = facts.multiprocessors as usize;
+    pub fn most_splits(plan: &Plan, work: &Work, facts: &Facts) -> usize {
+        let (tiles, steps) = (plan.tiles(work), plan.steps(work));
+        let most = plan.resident_blocks(work, facts);
         // The kernel counts all shared steps in 32 bits.
         match tiles % most {
             rest @ 1.. if steps < (1 << 30) / most => (2 * most / rest).min(steps).max(1),
@@ -109,7 +113,7 @@ pub(super) fn shared_memory(plan: &Plan, work: &Work, facts: &Facts) -> SharedMe
     let band = |rows: usize| (rows * (128 + 4 * size)).max(128 * (rows + 32 / size));
     let stage = 2 * band(rows / 2) + band(tokens);
     let fixed = 128 + WARPS * 8 * (warp_rows(plan) * sum_bytes(work) + 16);
-    let stages = ((facts.shared_bytes as usize - fixed) / stage).min(MOST_STAGES);
+    let stages = ((plan.shared_bytes_per_block(work, facts) - fixed) / stage).min(MOST_STAGES);
     SharedMemory { stages, bytes: fixed + stages * stage, ..SharedMemory::default() }
 }
 
@@ -137,7 +141,7 @@ pub(super) fn launch_shape(plan: &Plan, work: &Work, facts: &Facts) -> (usize, u
 }
 
 pub(super) fn parameters(plan: &Plan, work: &Work, facts: &Facts, problem: Problem) -> WarpProblem {
-    let [x, weights] = layouts(work);
+    let [x, weights] = layouts(plan, work);
     let mut launch =
         WarpProblem { problem, x, weights, whole_tiles: 0, span: 0, stretch: 0, tokens: 0 };
     match plan.kernel.family {

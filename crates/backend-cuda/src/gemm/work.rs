@@ -3,8 +3,9 @@
 use std::mem::swap;
 
 use sparsefuse_core::ops::{Gemm, GemmOutput, GemmWeights};
-use sparsefuse_core::{DType, Element, Error, Result};
+use sparsefuse_core::{Activation, DType, Element, Error, Result};
 
+use super::kernels::PANEL;
 use super::parameters::{Epilogue, Problem, Strided, scalar};
 use super::tensor_map::TensorMap;
 use crate::Cuda;
@@ -12,6 +13,8 @@ use crate::call::Call;
 
 /// Kernels index with 32 bits, and tiles overhang the end.
 const MAX_EXTENT: usize = (1 << 31) - (1 << 16);
+
+const MOST_OPTIONAL_SCRATCH: usize = 64 << 20;
 
 pub(crate) fn extent(name: &'static str, extent: usize) -> Result<u32> {
     if extent > MAX_EXTENT {
@@ -33,6 +36,8 @@ pub(super) enum Cut {
 pub(super) struct Work {
     pub dtype: DType,
     pub sparse: bool,
+    /// Whether 2:4 weights have taken the place of x. No kernel reads them there, so they are expanded.
+    pub sparse_x: bool,
     pub allow_tf32: bool,
     pub batches: usize,
     /// With the operands and extents filled in.
@@ -82,34 +87,38 @@ impl Work {
         let mut work = Self {
             dtype: T::DTYPE,
             sparse: matches!(gemm.weights, GemmWeights::Sparse24(_)),
+            sparse_x: false,
             allow_tf32: gemm.allow_tf32,
             batches: extent("a batch", batches)? as usize,
             problem: Problem { x, weights, epilogue, m, n, k, ..Problem::default() },
         };
-        if work.is_better_transposed() {
-            work.transpose();
-        }
         work.problem.epilogue.plain = work.has_plain_epilogue().into();
         Ok(work)
     }
 
-    /// Kernels write along the features, and stream weights past few tokens.
-    fn is_better_transposed(&self) -> bool {
+    /// Kernels write along the features, and their tiles have more features than tokens.
+    pub fn may_gain_by_transposing(&self) -> bool {
         let ([m, n, k], Epilogue { out, c, bias, .. }) = (self.extents(), &self.problem.epilogue);
-        let is_possible = !self.sparse
-            && self.problem.sources() == 1
-            && k > 0
-            && (bias.address == 0 || c.address == 0);
-        let is_thin = n <= 8 && m > 16 && k >= 128;
-        let by_columns = out.lies_by_columns() && m >= n.min(32);
-        is_possible && (is_thin || by_columns)
+        let is_possible =
+            self.problem.sources() == 1 && k > 0 && (bias.address == 0 || c.address == 0);
+        is_possible
+            && (!self.sparse || self.may_copy_weights())
+            && (out.lies_by_columns() || (n < m && n < 4 * PANEL))
     }
 
-    /// Exchanges x and the weights. A bias then runs along the tokens, so it takes C's place.
-    fn transpose(&mut self) {
+    /// Whether the weights are few enough for a dense copy that only saves time.
+    pub fn may_copy_weights(&self) -> bool {
+        let [_, n, k] = self.extents();
+        let matrices: usize = self.weights().iter().map(|weights| self.batches_of(weights)).sum();
+        k > 0 && (n * k).saturating_mul(matrices * self.size()) <= MOST_OPTIONAL_SCRATCH
+    }
+
+    /// With x and the weights exchanged. A bias then runs along the tokens, so it takes C's place.
+    pub fn transposed(mut self) -> Self {
         let Problem { x, weights: [weights, _], epilogue, m, n, .. } = &mut self.problem;
         swap(x, weights);
         swap(m, n);
+        swap(&mut self.sparse, &mut self.sparse_x);
         if epilogue.bias.address != 0 {
             swap(&mut epilogue.bias, &mut epilogue.c);
             epilogue.beta = scalar(1.0, self.dtype);
@@ -117,6 +126,8 @@ impl Work {
         for matrix in [&mut epilogue.out, &mut epilogue.c, &mut epilogue.residual] {
             *matrix = matrix.transposed();
         }
+        self.problem.epilogue.plain = self.has_plain_epilogue().into();
+        self
     }
 
     fn has_plain_epilogue(&self) -> bool {
@@ -129,8 +140,10 @@ impl Work {
 
     /// The product with only what kernel choice may depend on: of each address, its place in a line.
     pub fn anonymous(mut self) -> Self {
+        let activation =
+            if self.has_slow_activation() { Activation::Gelu } else { Activation::None };
         let Problem { x, weights: [first, second], epilogue: terms, .. } = &mut self.problem;
-        (terms.alpha, terms.beta, terms.activation) = (0, 0, 0);
+        (terms.alpha, terms.beta, terms.activation) = (0, 0, activation as u32);
         let Epilogue { out, c, residual, bias, gating_bias, .. } = terms;
         for matrix in [x, first, second, out, c, residual, bias, gating_bias] {
             if matrix.address != 0 {
@@ -187,6 +200,16 @@ impl Work {
             && n.is_multiple_of(8)
             && suits(&epilogue.out)
             && self.addend().is_none_or(suits)
+    }
+
+    /// Whether the activation takes an exponential or the like.
+    pub fn has_slow_activation(&self) -> bool {
+        self.problem.epilogue.activation > Activation::Relu as u32
+    }
+
+    /// Whether a token's outputs lie apart.
+    pub fn writes_across(&self) -> bool {
+        self.problem.epilogue.out.column > 1 && self.problem.n > 1
     }
 
     /// `[M, N, K]`.
