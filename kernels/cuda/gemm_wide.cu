@@ -207,7 +207,7 @@ KERNEL(fma, FmaMath, f32, 128, 128, 64, 1)
 KERNELS(f32)
 KERNEL(wide, TensorMath, f32, 128, 128, 64, 1)
 KERNEL(wide, TensorMath, f64, 128, 128, 64, 1)
-// With two blocks in a multiprocessor, one multiplies while the other finishes a tile.
+// With two blocks in a multiprocessor, one multiplies while the other finishes a tile. f64 has too
+// few registers for that.
 KERNEL(twin, TensorMath, f32, 64, 64, 32, 2)
-KERNEL(twin, TensorMath, f64, 64, 64, 32, 2)
 #endif

@@ -69,6 +69,9 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
     // The sums take the place of the stages, once those are spent.
     f32* staged = reinterpret_cast<f32*>(shared);
 
+    // racecheck misreads a hardware barrier at which warps wait while others pass another.
+    const Mbarrier summed{pipeline.spare_barriers()};
+    if (threadIdx.x == 0) summed.init(256);
     pipeline.init();
     __syncthreads();
     if (warp < 4) {
@@ -115,7 +118,7 @@ DEVICE void cluster_product(const typename Format::Parameters& hopper) {
             }
             cluster::arrive();
         }
-        if (problem.splits == 1 || across) NamedBarrier<256>{2}.sync();
+        if (problem.splits == 1 || across) summed.arrive(), summed.wait(0);
 #pragma unroll 1
         for (int row = first; row < tokens; row += stride) {
             const auto following = start(row + stride);

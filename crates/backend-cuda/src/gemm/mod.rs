@@ -3,6 +3,7 @@
 mod choice;
 mod cost;
 mod hopper;
+mod hopper_cost;
 mod kernels;
 mod memo;
 mod parameters;

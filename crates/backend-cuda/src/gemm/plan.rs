@@ -65,6 +65,7 @@ impl Plan {
             Family::Parts => is_f32 && !work.sparse_x,
             Family::Fma => is_f32,
             Family::Tf32 => is_f32 && work.allow_tf32,
+            Family::Wide if kernel.variant == Variant::Twin => is_f32,
             Family::Wide => size > 2,
             Family::Stream => size > 2 || (!work.sparse && kernel.tokens == 1),
             Family::Direct | Family::Dots => true,
