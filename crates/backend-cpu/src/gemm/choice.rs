@@ -26,6 +26,8 @@ const LATENCY: f32 = 4.0;
 /// Rows of fewer vectors than this are worth joining, if there are this many of them.
 const SHORT_ROW: usize = 4;
 pub const JOINED_ROWS: usize = 16;
+/// From this many columns on, [`Method::Dot`] saves more conversions than a copy of its rows costs.
+const DOT_COLUMNS_TO_COPY: usize = 80;
 /// The most rows that share one copy of the panels. It bounds the scratch memory for their sums.
 pub const MAX_ROWS: usize = 1056;
 
@@ -130,7 +132,7 @@ pub fn converts_rows(set: &KernelSet, method: Method, [rows, lanes]: [&Side; 2],
             let whole_strip = rows.extent >= set.outer[set.outer.len() - 1].rows;
             lanes.extent <= 3 * set.cell_width() && whole_strip && !joins_rows(set, rows, k)
         }
-        Method::Dot => lanes.extent <= 20 * DOT_COLUMNS,
+        Method::Dot => lanes.extent < DOT_COLUMNS_TO_COPY,
         _ => false,
     };
     set.converts() && rows.along_k && few_tiles
@@ -186,11 +188,11 @@ impl<'a> Costs<'a> {
             }
             // Each of half the multiplies needs a shuffle, or a load and its share of a broadcast.
             Method::Permute24 => {
-                let share = match () {
-                    _ if self.pairs => 0.7,
-                    // Half of the shuffles go to a port that does not multiply.
-                    _ if is_amd() && !set.converts() => 0.8,
-                    _ if is_amd() => 0.9,
+                // On AMD, half of the shuffles go to a port that does not multiply.
+                let share = match (self.pairs, is_amd()) {
+                    (true, _) => 0.7,
+                    (_, true) if set.converts() => 0.9,
+                    (_, true) => 0.8,
                     _ => 1.0,
                 };
                 (share * height * vectors).max(LATENCY / 2.0) * padded(k, 4)

@@ -29,6 +29,9 @@ const CHEAP_STRIPS: usize = 4;
 const TRANSPOSED_BAND: usize = 48;
 /// A call of a kernel should multiply at least this many cells, to be worth its preparation.
 const CALL_WORK: usize = 8192;
+/// Only a call of one strip prefetches the next, which is worth more if rows span this much memory.
+const FAR_CALL_WORK: usize = 3000;
+const FAR_ROWS_BYTES: usize = 4 << 20;
 /// What a tile costs beyond its depth, in steps.
 const TILE_STEPS: usize = 16;
 /// A tile of this depth takes as long as a fetch from memory.
@@ -122,7 +125,10 @@ impl Plan {
         let mut plan = Self::unblocked(problem, choice, sides);
         let (k, cells) = (problem.k, plan.split.cells.longest());
         plan.depth = even_depth(k, plan.max_depth());
-        plan.call_rows = plan.rows_for_a_call();
+        let far_rows = rows.along_k
+            && rows.span.saturating_mul(rows.extent.saturating_mul(problem.batches))
+                > FAR_ROWS_BYTES;
+        plan.call_rows = plan.rows_for_a_call(if far_rows { FAR_CALL_WORK } else { CALL_WORK });
         let transposes = plan.drain == Drain::Turned || (plan.copies_rows && !rows.along_k);
         plan.band = match plan.method {
             Method::Gather24 => plan.call_rows,
@@ -152,8 +158,10 @@ impl Plan {
             && plan.split.cells.parts == 1
             && joins_sums(plan.set, problem, sides);
 
-        let output = problem.batches * problem.m * problem.n
-            > plan.set.cache_bytes >> problem.dtype.size().ilog2();
+        // How many values the workers' own caches hold.
+        let room =
+            (block_bytes(plan.set) * plan.split.team.workers) >> problem.dtype.size().ilog2();
+        let output = problem.batches * problem.m * problem.n > room;
         plan.far = Far {
             rows: rows.along_k && plan.rows > FEW_STRIPS * plan.strip,
             sweep: lanes.span > plan.set.cache_bytes && !lanes.near,
@@ -167,8 +175,7 @@ impl Plan {
                 && plan.feed == Feed::Cached
                 && plan.split.tasks() == 1
                 && values.saturating_mul(problem.dtype.size()) <= 2 * NEAR_BYTES
-                && values.saturating_mul(problem.batches)
-                    > plan.set.cache_bytes >> problem.dtype.size().ilog2(),
+                && values.saturating_mul(problem.batches) > room,
         };
         Ok(plan)
     }
@@ -258,17 +265,17 @@ impl Plan {
     }
 
     #[inline]
-    fn rows_for_a_call(&self) -> usize {
+    fn rows_for_a_call(&self, call_work: usize) -> usize {
         let (strip, cells) = (self.strip, self.split.cells.longest());
         let strip_work = (strip * (self.depth + TILE_STEPS)).saturating_mul(cells);
         if self.method == Method::Gather24 {
             return 4 * strip;
         }
-        if self.rows <= strip || strip_work > CALL_WORK / 2 || self.feed == Feed::Swept {
+        if self.rows <= strip || strip_work > call_work / 2 || self.feed == Feed::Swept {
             return strip;
         }
         let row_bytes = cells * LINE + usize::from(self.copies_rows) * self.depth * self.row_size;
-        (CALL_WORK / strip_work).min(NEAR_BYTES / 2 / (strip * row_bytes)).max(1) * strip
+        (call_work / strip_work).min(NEAR_BYTES / 2 / (strip * row_bytes)).max(1) * strip
     }
 
     /// A band's sums stay in the first-level cache, and reused panels in the second.

@@ -91,7 +91,7 @@ impl Split {
         let fewest_down = whole.rows.units.div_ceil(MAX_ROWS / whole.rows.unit);
         let fewest_across = whole.cells.units.div_ceil(max_cells / whole.cells.unit);
         let balances = workers > 1 && cycles / workers >= CYCLES_TO_BALANCE;
-        let prices = Prices::new(plan, problem, balances);
+        let prices = Prices::new(plan, problem, if balances { workers } else { 1 });
 
         let partial_cells =
             (batches * problem.products() * plan.rows).saturating_mul(whole.cells.extent);
@@ -173,7 +173,8 @@ impl Prices {
     /// A second round of tasks.
     const ROUND: f32 = 200_000.0;
 
-    fn new(plan: &Plan, problem: &Problem, balances: bool) -> Self {
+    /// Of `racing` workers whose speeds may differ. The more there are, the later the last one is.
+    fn new(plan: &Plan, problem: &Problem, racing: usize) -> Self {
         let runs = problem.sides().into_iter().filter(Side::has_a_run_per_step).count();
         Self {
             width: plan.set.cell_width() as f32,
@@ -183,7 +184,7 @@ impl Prices {
                 _ => 6.0,
             },
             step: Self::RUN * runs as f32,
-            straggle: if balances { 0.1 } else { 0.0 },
+            straggle: 0.1 * racing.ilog2() as f32,
         }
     }
 
