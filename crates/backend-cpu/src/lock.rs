@@ -3,8 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 /// About as long as it takes to put a thread to sleep and wake it again.
-const TRIES: usize = 512;
-const PAUSES_PER_TRY: usize = 4;
+const TRIES: usize = 128;
+const PAUSES_PER_TRY: usize = 16;
 
 /// For a lock that is held only briefly. Once one thread sleeps on a `Mutex`, all that follow sleep
 /// at once, which costs a small product more than its work.

@@ -26,7 +26,7 @@ const MOST_PIECES: usize = SUM_LINES / STRIP_LINES;
 /// Several tasks for each thread let them end together. But finding a task takes two searches, and
 /// one that another thread takes over is not in that thread's cache.
 const TASKS_PER_WORKER: usize = 8;
-const TASK_CYCLES: usize = 40_000;
+const TASK_CYCLES: usize = 10_000;
 /// Up to this size, enough of a thread's share of a matrix stays in its own cache that prefetches
 /// only cost.
 const CACHED_BYTES: usize = 2 << 20;
@@ -53,8 +53,9 @@ struct Task {
     streams: bool,
     /// The rows whose widest strip fits [`SUM_LINES`].
     at_once: usize,
-    /// Those lines, unless the sums go straight to the output.
-    lines: Option<Grid>,
+    lines: Grid,
+    is_bare: bool,
+    shadows_x: bool,
 }
 
 impl<'a> Product<'a> {
@@ -106,7 +107,9 @@ impl<'a> Product<'a> {
             let task = &Task {
                 streams,
                 at_once: SUM_LINES * LINE / (self.strip(0).1 * sum_size),
-                lines: (!self.is_bare()).then(|| lines.grid(0, sum_size)),
+                lines: lines.grid(0, sum_size),
+                is_bare: self.is_bare(),
+                shadows_x: self.shadows_x(),
             };
             // SAFETY: the caller's promises carry over, and tasks have separate rows.
             let multiply = |(rows, plan)| unsafe { self.multiply_block(task, rows, plan) };
@@ -168,7 +171,6 @@ impl<'a> Product<'a> {
         (alpha, activation, size) == (1.0, Activation::None, self.dense.sum_size())
             && c.or(bias).or(residual).is_none()
             && size == if self.is_by_column() { out.grid.row } else { out.grid.column }
-            && !self.shadows_x()
     }
 
     /// Whether each row of the output lies at about the same place in its page as that row of x. A
@@ -204,7 +206,10 @@ impl<'a> Product<'a> {
 
     /// The rows lie in one block. Unless there are none, they are all of a planned one.
     unsafe fn multiply_rows(&self, task: &Task, rows: Range<usize>, plan: Option<&Block>) {
-        let &Task { streams, at_once, lines } = task;
+        let &Task { streams, at_once, lines, is_bare, shadows_x } = task;
+        let is_banded = || plan.is_some_and(|plan| plan.runs().next().is_some());
+        // The sums wait there for the epilogue, unless they go straight to the output.
+        let lines = (!is_bare || shadows_x && is_banded()).then_some(lines);
         // Every strip of a few rows comes before the next rows, while their entries and the lines of
         // x that they share are in the cache.
         let block = plan.filter(|_| rows.len() <= at_once).map(std::ptr::from_ref);

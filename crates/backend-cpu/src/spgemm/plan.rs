@@ -16,8 +16,10 @@ use crate::buffer::{CpuBuffer, Pool};
 /// Starting a row or a term costs about as much as this many products.
 const ROW_COST: usize = 8;
 const TERM_COST: usize = 2;
-/// Less work than this does not pay for waking a thread.
-const MIN_COST_PER_WORKER: usize = 8 << 10;
+/// Less work than this in all does not pay for sharing it.
+const MIN_SHARED_COST: usize = 16 << 10;
+/// Less than this does not pay for one more thread.
+const MIN_COST_PER_WORKER: usize = 4 << 10;
 /// Nor does counting the products of fewer rows and terms than this.
 const MIN_COUNTED_PER_WORKER: usize = 4 << 10;
 /// A task's entries should stay in the L2 cache until they are copied to the result.
@@ -26,7 +28,7 @@ pub(super) const MAX_TASK_ROWS: usize = TASK_COSTS.end / ROW_COST;
 const TASKS_PER_WORKER: usize = 16;
 /// Handing out a task and placing its entries moves several cache lines between cores, one thread at
 /// a time. So a worker gets more than one only if each costs this much.
-const WORTHWHILE_TASK: usize = 32 << 10;
+const WORTHWHILE_TASK: usize = 16 << 10;
 /// Short rows are cut into chunks this many at a time.
 const GROUP_ROWS: usize = 32;
 /// Enough tasks to go on with while the thread that holds the oldest is off its core.
@@ -243,7 +245,8 @@ impl<'a> Plan<'a> {
         let effort = chunks.iter().map(|chunk| chunk.effort).fold(0, usize::saturating_add);
 
         let cost = cost(&a, 0..a.rows(), effort);
-        let workers = (cost / MIN_COST_PER_WORKER).clamp(1, threads);
+        let workers =
+            if cost < MIN_SHARED_COST { 1 } else { threads.min(cost / MIN_COST_PER_WORKER) };
         let bytes = budget / workers;
         let entry_limit = (bytes / BYTES_PER_TASK_ENTRY).min(Work::MAX_PRODUCTS / 4);
         let task_cost =
