@@ -2,6 +2,7 @@
 // products in the order of A's entries, so the bits depend on neither the bin nor the schedule.
 
 #include spgemm/result
+#include spgemm/operands
 #include spgemm/task
 
 struct Params {
@@ -15,24 +16,6 @@ struct Params {
 }
 
 @group(0) @binding(1) var<storage, read> tasks: array<Task>;
-@group(0) @binding(2) var<storage, read> a_columns: array<u32>;
-@group(0) @binding(3) var<storage, read> b_offsets: array<vec2<u32>>;
-@group(0) @binding(4) var<storage, read> b_columns: array<u32>;
-
-#if SUMS
-@group(0) @binding(5) var<storage, read> a_values: array<Word>;
-@group(0) @binding(6) var<storage, read> b_values: array<Word>;
-#end
-
-#for m in a b
-fn $m_value(index: u32) -> Real {
-#if SUMS
-    return element_of($m_values[index / PER_WORD], index);
-#else
-    return Real();
-#end
-}
-#end
 
 fn is_skipped(task: Task) -> bool {
 #if WRITES

@@ -3,7 +3,6 @@
 
 #include common/entry
 #include spgemm/bins
-#include spgemm/task
 
 struct Params {
     groups: u32,

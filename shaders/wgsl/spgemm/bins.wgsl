@@ -1,5 +1,8 @@
 // How rows are sorted into bins, one for each accumulator. The host has the same list.
 
+#include spgemm/task
+
+// Empty rows have no bin. Nor have giant ones, which the summary lists.
 const NO_BIN = 0u;
 const ESC_BIN = 1u;
 const MERGE_BIN = 2u;
@@ -37,6 +40,8 @@ struct Summary {
     entries: array<atomic<u32>, 2>,
     // The same of all the costs, in units of COST_UNIT and rounded down for each row.
     cost: array<atomic<u32>, 2>,
+    giant_count: atomic<u32>,
+    giants: array<Task>,
 }
 
 fn task_count(row: Row) -> u32 {

@@ -41,7 +41,7 @@ fn visit(index: u32) {
         if any(key(items[next]) != key(item)) {
             break;
         }
-        item.value += items[next].value;
+        item.value = add(item.value, items[next].value);
     }
     items[index].value = item.value;
 }

@@ -6,6 +6,7 @@
 
 #include common/entry
 #include common/element
+#include spgemm/arithmetic
 #include spgemm/esc_item
 
 struct Params {
@@ -70,7 +71,7 @@ fn visit(id: u32) {
     }
     let index = runs[low].b_start + p.first_product + id - starts[low].x - p.window_start;
     if index < p.window_len {
-        let value = runs[low].scale * element_of(values[index / PER_WORD], index);
+        let value = multiply(runs[low].scale, element_of(values[index / PER_WORD], index));
         items[p.first_item + id] = Item(columns[index], entries[low].y, value);
     }
 }

@@ -10,6 +10,10 @@ const MARK_WORDS = SLOTS / 32u;
 var<workgroup> wanted: array<u32, SLOTS>;
 var<private> wanted_count: u32;
 
+fn wanted_at(index: u32) -> u32 {
+    return wanted[index];
+}
+
 fn column_of(task: Task, slot: u32) -> u32 {
     return wanted[slot];
 }

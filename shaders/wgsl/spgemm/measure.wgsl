@@ -11,12 +11,18 @@ struct Params {
     first_row: u32,
     // 0 leaves the choice open, 1 is ESC and 2 is hash.
     algorithm: u32,
-    // What one workgroup may be given. Rows past these go to ESC, which divides them.
+    // What one workgroup may be given. Longer rows are not measured: they are giants, or go to ESC.
     most_entries: u32,
     most_products: u32,
     // The windows of one row, which a single thread lists.
     most_windows: u32,
     first_mask_row: u32,
+    // A row with more entries than this is a giant too, if its tasks would cost more than that.
+    heavy_entries: u32,
+    heavy_cost: u32,
+    // The columns of B, and the most slots that a giant can have.
+    columns: u32,
+    most_slots: u32,
 }
 
 @group(0) @binding(3) var<storage, read> a_offsets: array<vec2<u32>>;
@@ -35,22 +41,16 @@ var<workgroup> products: array<atomic<u32>, THREADS>;
 var<workgroup> lows: array<atomic<u32>, THREADS>;
 var<workgroup> highs: array<atomic<u32>, THREADS>;
 
-fn visit(entry: u32) {
+fn visit(row: u32, entry: u32) {
     let inner = a_columns[entry];
     let start = b_offsets[inner].x;
     let end = b_offsets[inner + 1u].x;
     if start == end {
         return;
     }
-    let low = b_columns[start];
-    let high = b_columns[end - 1u];
-    var row = 0u;
-#for s in 128 64 32 16 8 4 2 1
-    row += select(0u, $s, starts[row + $s] <= entry);
-#end
     atomicAdd(&products[row], min(end - start, LONGEST));
-    atomicMin(&lows[row], low);
-    atomicMax(&highs[row], high);
+    atomicMin(&lows[row], b_columns[start]);
+    atomicMax(&highs[row], b_columns[end - 1u]);
 }
 
 // The narrow and the wide bin would have `slots`: one for each column, or for each entry of a mask.
@@ -91,10 +91,15 @@ fn run(group: u32) {
     atomicStore(&lows[thread], 0xffffffffu);
     atomicStore(&highs[thread], 0u);
     workgroupBarrier();
-    let measured = p.algorithm != 1u && starts[THREADS] - starts[0] <= p.most_entries * THREADS;
-    if measured {
-        for (var entry = starts[0] + thread; entry < starts[THREADS]; entry += THREADS) {
-            visit(entry);
+    for (var entry = starts[0] + thread; entry < starts[THREADS] && p.algorithm != 1u; entry += THREADS) {
+        var row = 0u;
+#for s in 128 64 32 16 8 4 2 1
+        row += select(0u, $s, starts[row + $s] <= entry);
+#end
+        if starts[row + 1u] - starts[row] <= p.most_entries {
+            visit(row, entry);
+        } else {
+            entry += (starts[row + 1u] - 1u - entry) / THREADS * THREADS;
         }
     }
     workgroupBarrier();
@@ -107,22 +112,31 @@ fn run(group: u32) {
     let entries = row.a_end - row.a_start;
     let span = row.high - row.low + 1u;
     var slots = vec2(row.low, row.high + 1u);
+    var giant_slots = vec2(0u, p.columns);
 #if MASKED
     let mask_row = p.first_mask_row + first + min(thread, count - 1u);
     slots = vec2(mask_offsets[mask_row].x, mask_offsets[mask_row + 1u].x);
+    giant_slots = slots;
 #end
+    let work = atomicLoad(&products[thread]);
     if slots.x == slots.y {
         row.bin = NO_BIN;
-    } else if entries > select(0u, p.most_entries, measured) {
+    } else if entries > p.most_entries {
         row.bin = ESC_BIN;
     } else {
-        let work = atomicLoad(&products[thread]);
         row.bin = choose_bin(entries, work, span, slots.y - slots.x);
         if row.bin == NARROW_BIN || row.bin == WIDE_BIN {
             row.low = slots.x;
             row.high = slots.y - 1u;
         }
         row.cost = work / task_count(row) + entries;
+    }
+    let heavy = entries > p.most_entries || (entries > p.heavy_entries && row.cost > p.heavy_cost);
+    let dense = MASKED == 1u || p.columns / SLOTS_PER_PRODUCT <= max(work, entries);
+    if heavy && dense && giant_slots.y - giant_slots.x - 1u < p.most_slots {
+        let task = Task(row.a_start, row.a_end, giant_slots.x, giant_slots.y - 1u, 0u, first + thread);
+        summary.giants[atomicAdd(&summary.giant_count, 1u)] = task;
+        row.bin = NO_BIN;
     }
     row.first_window = enrol(row);
     if thread < count {

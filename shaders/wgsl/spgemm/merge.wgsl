@@ -52,9 +52,9 @@ fn take(column: u32) -> Real {
         ways[$w].column = head(ways[$w]);
     }
 #end
-    var sum = Real();
+    var sum = EMPTY_SUM;
 #for w in MERGE_WAYS
-    sum = select(sum, fma(ways[$w].scale, value_$w, sum), hit_$w);
+    sum = select(sum, multiply_add(ways[$w].scale, value_$w, sum), hit_$w);
 #end
     return sum;
 }

@@ -4,6 +4,7 @@
 
 #include common/entry
 #include common/element
+#include spgemm/arithmetic
 
 const NO_COLUMN = 0xffffffffu;
 

@@ -1,24 +1,49 @@
 // Copies each row's K highest entries to the result. A workgroup takes one row: it finds the K-th
-// highest key a byte at a time, from histograms, and then copies in column order.
+// highest key a byte at a time, from histograms, and then copies in column order. With LISTED
+// it takes one span of a list instead.
 
 #include spgemm/result
 #include common/team
 
 struct Params {
     groups: u32,
+    k: u32,
+    by_magnitude: u32,
     first_row: u32,
     // Where the first row is in `kept_offsets`, and where it starts in the panel's entries.
     first_kept: u32,
     first_entry: u32,
-    k: u32,
-    by_magnitude: u32,
+    // Longer rows are left to a list.
+    most_entries: u32,
     @align(16) sink: Sink,
 }
 
-@group(0) @binding(1) var<storage, read> offsets: array<u32>;
 @group(0) @binding(2) var<storage, read> columns: array<u32>;
 @group(0) @binding(3) var<storage, read> values: array<RawWord>;
+
+struct Span {
+    start: u32,
+    end: u32,
+    // Where the first entry that is kept goes.
+    place: u32,
+}
+
+#if LISTED
+@group(0) @binding(1) var<storage, read> spans: array<Span>;
+
+fn span_of(group: u32) -> Span {
+    return spans[group];
+}
+#else
+@group(0) @binding(1) var<storage, read> offsets: array<u32>;
 @group(0) @binding(4) var<storage, read> kept_offsets: array<vec2<u32>>;
+
+fn span_of(group: u32) -> Span {
+    let start = offsets[p.first_row + group] - p.first_entry;
+    let end = offsets[p.first_row + group + 1u] - p.first_entry;
+    return Span(start, select(end, start, end - start > p.most_entries), kept_offsets[p.first_kept + group].x);
+}
+#end
 
 // The least key that stays, and how many of the entries that have it do.
 struct Cut {
@@ -62,13 +87,14 @@ fn find_cut(start: u32, end: u32) -> Cut {
 }
 
 fn run(group: u32) {
-    let start = offsets[p.first_row + group] - p.first_entry;
-    let end = offsets[p.first_row + group + 1u] - p.first_entry;
+    let span = span_of(group);
+    let start = span.start;
+    let end = span.end;
     var cut = Cut(vec2(0u), p.k);
     if end - start > p.k {
         cut = find_cut(start, end);
     }
-    let first = kept_offsets[p.first_kept + group].x - p.sink.window_start;
+    let first = span.place - p.sink.window_start;
     var passed = vec2(0u);
     for (var batch = start; batch < end; batch += THREADS) {
         let entry = min(batch + thread, end - 1u);

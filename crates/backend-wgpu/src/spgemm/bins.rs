@@ -21,8 +21,28 @@ const SMALLEST_TABLE: usize = 128;
 const MOST_TABLES: usize = 5;
 /// Large enough that the costs of a workgroup's rows add up in a word.
 const COST_UNIT: usize = 256;
+/// What one product costs, in the multiply-adds of a dense kernel.
+pub(super) const PRODUCT_WORK: usize = 64;
 
-/// `Summary` of `spgemm/bins.wgsl`.
+/// `Task` of `spgemm/task.wgsl`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+pub(super) struct Task {
+    pub(super) a_start: u32,
+    pub(super) a_end: u32,
+    pub(super) low: u32,
+    pub(super) high: u32,
+    pub(super) place: u32,
+    pub(super) row: u32,
+}
+
+impl Task {
+    pub(super) fn entries(&self) -> u32 {
+        self.a_end - self.a_start
+    }
+}
+
+/// `Summary` of `spgemm/bins.wgsl`, up to its list of giants.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct Summary {
@@ -32,6 +52,7 @@ pub(super) struct Summary {
     pub(super) windows: u32,
     pub(super) entries: [u32; 2],
     cost: [u32; 2],
+    pub(super) giant_count: u32,
 }
 
 impl Summary {
@@ -147,7 +168,7 @@ impl Bins {
             Accumulator::new(shader, &[&sizes[..], &logs, own].concat(), 1)
         };
         let [narrow, wide] = self.windows;
-        let probes = [("CLIPS", 1), ("PROBES", 1), ("PROBE_COST", 4)];
+        let probes = [("CLIPS", 1), ("PROBES", 1)];
         match bin {
             MERGE_BIN => {
                 let (threads, staged) = (64, if counting { 0 } else { 8 });

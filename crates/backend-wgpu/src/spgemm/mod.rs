@@ -1,11 +1,12 @@
 //! The CSR product: count each row, allocate the result, then fill it.
 //!
 //! Rows go in panels whose scratch fits a binding, and nearly always one panel holds them all.
-//! `panel` bins a panel's rows and runs the accumulators that `bins` describes, and `esc` takes the
-//! rows that no workgroup can.
+//! `panel` bins a panel's rows and runs the accumulators that `bins` describes, `giants` spreads the
+//! longest rows over the device, and `esc` takes whatever those cannot.
 
 mod bins;
 mod esc;
+mod giants;
 mod panel;
 mod sink;
 mod top_k;
@@ -24,7 +25,7 @@ use self::panel::{Panel, Placed};
 use self::sink::{Filters, Target};
 use crate::Wgpu;
 use crate::buffer::WgpuBuffer;
-use crate::commands::{ITEM_THREADS, Window};
+use crate::commands::{Dispatch, ITEM_THREADS, Window};
 use crate::device::Gpu;
 use crate::transfer::{check_usage, pieces};
 
@@ -116,8 +117,12 @@ struct Product<'a> {
     gpu: &'a Gpu,
     dtype: DType,
     element: Vec<Constant>,
+    /// What stands for `element` where no value is read.
+    structure: Vec<Constant>,
     a: Csr<'a>,
     b: Csr<'a>,
+    /// The columns of B.
+    width: usize,
     algorithm: Algorithm,
     filters: Filters<'a>,
     budget: usize,
@@ -130,11 +135,14 @@ impl<'a> Product<'a> {
             gpu,
             dtype: T::DTYPE,
             element: gpu.can.element(T::DTYPE)?,
+            structure: gpu.can.element(DType::F32)?,
             a: Csr::new("a", call.a)?,
             b: Csr::new("b", call.b)?,
+            width: call.b.shape[1],
             algorithm: call.algorithm,
             filters: Filters::new::<T>(call.filter)?,
-            budget: call.scratch_budget,
+            // `top_k` has as much again for the rows that it selects from.
+            budget: call.scratch_budget / if call.filter.top_k.is_some() { 2 } else { 1 },
             bins: Bins::new(&gpu.can, T::DTYPE, call.b.shape[1], call.filter.mask.is_some()),
         };
         // Only ESC reads its operands a window at a time, and it binds fewer of them at once.
@@ -162,6 +170,25 @@ impl<'a> Product<'a> {
     fn entries<'b>(&self, matrix: Csr<'b>, entries: &Range<usize>) -> [Window<'b>; 2] {
         [(matrix.columns, 4), (matrix.values, self.dtype.size())]
             .map(|(buffer, size)| Window::of(buffer, size, entries.clone()))
+    }
+
+    /// A shader that computes the product's `sums`, or only its structure.
+    fn accumulating(&self, shader: Shader, sums: bool) -> Dispatch<'a> {
+        // The structure alone is the same for every type, so one pipeline serves them all.
+        let element = if sums { &self.element } else { &self.structure };
+        let (name, subgroups) = self.gpu.can.subgroups_constant();
+        self.gpu.dispatch(shader, element).with(name, subgroups).with("SUMS", sums)
+    }
+
+    /// The bindings of `spgemm/operands.wgsl`.
+    fn bind_operands(&self, dispatch: Dispatch<'a>) -> Dispatch<'a> {
+        let [a_columns, a_values] = self.entries(self.a, &(0..self.a.nnz));
+        let [b_columns, b_values] = self.entries(self.b, &(0..self.b.nnz));
+        (dispatch.read(2, a_columns))
+            .read(3, Window::of(self.b.offsets, 8, 0..self.b.rows + 1))
+            .read(4, b_columns)
+            .read(5, a_values)
+            .read(6, b_values)
     }
 
     /// Counts every row. A panel is halved until it fits.

@@ -2,27 +2,27 @@
 
 use std::ops::Range;
 
-use sparsefuse_core::{Algorithm, DType, Result};
+use sparsefuse_core::{Algorithm, Result};
 use sparsefuse_shaders::Shader;
 
-use super::bins::{BINS, ESC_BIN, MERGE_BIN, Summary};
+use super::bins::{BINS, ESC_BIN, MERGE_BIN, PRODUCT_WORK, Summary, Task};
 use super::esc::{Esc, EscRow, Tape};
+use super::giants::{Giants, HEAVY_COST, Limits, SLOTS_PER_PRODUCT};
 use super::sink::Target;
 use super::{Product, offsets_window};
 use crate::buffer::WgpuBuffer;
 use crate::commands::{Dispatch, ITEM_THREADS, Window};
 use crate::transfer::pieces;
 
-/// The sizes of `Row` in `spgemm/bins.wgsl` and of `Task`.
+/// The size of `Row` in `spgemm/bins.wgsl`.
 const ROW_BYTES: usize = 28;
-const TASK_BYTES: usize = 24;
-/// What one product costs, in the multiply-adds of a dense kernel.
-const PRODUCT_WORK: usize = 64;
+const TASK_BYTES: usize = size_of::<Task>();
 
 /// The rows' bins and their summary, on the device and on the host.
 struct Binning {
     buffer: WgpuBuffer,
     summary: Summary,
+    giants: Vec<Task>,
 }
 
 pub(super) struct Panel {
@@ -32,6 +32,7 @@ pub(super) struct Panel {
     counts: WgpuBuffer,
     count_len: usize,
     binning: Binning,
+    giants: Option<Giants>,
     esc_rows: Vec<EscRow>,
     tape: Tape,
 }
@@ -72,6 +73,9 @@ impl Placed {
         for target in targets {
             panel.accumulate(product, &self.tasks, Some(target), &rows)?;
         }
+        if let Some(giants) = &panel.giants {
+            giants.run(product, &rows, self.offsets(), targets, self.base)?;
+        }
         let [first, end] = [rows.start, rows.end]
             .map(|row| panel.esc_rows.partition_point(|it| (it.row as usize) < row));
         let tape =
@@ -87,12 +91,19 @@ impl Binning {
         product: &Product<'_>,
         shader: Shader,
         records: Window<'_>,
+        most_giants: usize,
         run: impl FnOnce(Dispatch<'_>) -> Result<()>,
     ) -> Result<Self> {
-        let buffer = product.gpu.allocate_zeroed(size_of::<Summary>())?;
+        // A binding holds at least one element of its array.
+        let bytes = size_of::<Summary>() + most_giants.max(1) * TASK_BYTES;
+        let buffer = product.gpu.allocate_zeroed(bytes)?;
         run(binner(product, shader, &buffer, records))?;
-        let words = product.gpu.read::<u32>(&buffer, 0..size_of::<Summary>() / 4)?;
-        Ok(Self { buffer, summary: bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words)) })
+        let words = product.gpu.read::<u32>(&buffer, 0..bytes / 4)?;
+        let (summary, giants) = words.split_at(size_of::<Summary>() / 4);
+        let summary: Summary = bytemuck::cast_slice(summary)[0];
+        let giants =
+            bytemuck::cast_slice::<_, Task>(giants).iter().take(summary.giant_count as usize);
+        Ok(Self { buffer, summary, giants: giants.copied().collect() })
     }
 }
 
@@ -103,7 +114,7 @@ fn binner<'a>(
     records: Window<'a>,
 ) -> Dispatch<'a> {
     (product.gpu.dispatch(shader, &product.bins.constants()))
-        .write(1, Window::of(summary, size_of::<Summary>(), 0..1))
+        .write(1, Window::of(summary, 1, 0..summary.size() as usize))
         .write(2, records)
 }
 
@@ -114,7 +125,7 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
         |buffer, size, len| (algorithm != Algorithm::Esc).then(|| Window::of(buffer, size, 0..len));
     // About two entries for each thread, so that long rows spread over many workgroups.
     let block = (2 * ITEM_THREADS * a.rows).div_ceil(a.nnz).min(ITEM_THREADS);
-    let [most_entries, most_products] = product.bins.task_limits();
+    let (limits, [_, most_products]) = (Limits::new(product), product.bins.task_limits());
     let most_windows = (product.gpu.can.window_len(TASK_BYTES) as u32).min(1 << 15);
     let mask = product.filters.mask_offsets(rows);
     let params = [
@@ -122,13 +133,19 @@ fn measure(product: &Product<'_>, rows: &Range<usize>, records: Window<'_>) -> R
         block as u32,
         first_row,
         algorithm as u32,
-        most_entries,
+        limits.most_entries as u32,
         most_products,
         most_windows,
         mask.map_or(0, |(_, first_row)| first_row),
+        limits.heavy_entries as u32,
+        HEAVY_COST as u32,
+        product.width as u32,
+        limits.most_slots as u32,
     ];
-    Binning::new(product, Shader::Measure, records, |dispatch| {
+    let most_giants = limits.most_giants.min(rows.len());
+    Binning::new(product, Shader::Measure, records, most_giants, |dispatch| {
         dispatch
+            .with("SLOTS_PER_PRODUCT", SLOTS_PER_PRODUCT)
             .with("THREADS", ITEM_THREADS)
             .with("MASKED", mask.is_some())
             .read(9, mask.map(|(offsets, _)| offsets))
@@ -153,12 +170,14 @@ impl Panel {
     pub(super) fn count(product: &Product<'_>, rows: Range<usize>) -> Result<Option<Self>> {
         let gpu = product.gpu;
         let records = gpu.allocate(rows.len() * ROW_BYTES)?;
-        let binning = measure(product, &rows, Window::of(&records, ROW_BYTES, 0..rows.len()))?;
+        let mut binning = measure(product, &rows, Window::of(&records, ROW_BYTES, 0..rows.len()))?;
         let windows = binning.summary.windows as usize;
         let bindable = gpu.can.binding_bytes / TASK_BYTES - rows.len();
         if windows > bindable.min(product.budget / TASK_BYTES) && rows.len() > 1 {
             return Ok(None);
         }
+        let giants = Some(std::mem::take(&mut binning.giants)).filter(|tasks| !tasks.is_empty());
+        let giants = giants.map(|tasks| Giants::new(product, rows.clone(), tasks)).transpose()?;
         let count_len = rows.len() + 1 + windows;
         let counts = gpu.allocate_zeroed(4 * count_len)?;
         let mut panel = Self {
@@ -167,10 +186,14 @@ impl Panel {
             counts,
             count_len,
             binning,
+            giants,
             esc_rows: Vec::new(),
             tape: Tape::new(),
         };
 
+        if let Some(giants) = &panel.giants {
+            giants.run(product, &(0..panel.rows.len()), panel.row_counts(), &[], 0)?;
+        }
         if panel.binning.summary.start(BINS) > panel.binning.summary.start(MERGE_BIN) {
             let tasks = panel.list_tasks(product, None)?;
             panel.accumulate(product, &tasks, None, &(0..panel.rows.len()))?;
@@ -216,7 +239,7 @@ impl Panel {
 
     fn tally(&mut self, product: &Product<'_>) -> Result<()> {
         let params = [self.rows.len() as u32, product.filters.drops().into()];
-        self.binning = Binning::new(product, Shader::Tally, self.records(), |dispatch| {
+        self.binning = Binning::new(product, Shader::Tally, self.records(), 0, |dispatch| {
             dispatch.write(3, self.row_counts()).run_items(self.rows.len(), &params)
         })?;
         Ok(())
@@ -248,13 +271,12 @@ impl Panel {
     }
 
     fn find_esc_rows(&self, product: &Product<'_>) -> Result<Vec<EscRow>> {
-        const TASK_WORDS: usize = TASK_BYTES / 4;
         let tasks = self.list_tasks(product, None)?;
         let len = self.binning.summary.tasks[ESC_BIN] as usize;
-        let words = product.gpu.read::<u32>(&tasks, 0..len * TASK_WORDS)?;
-        let tasks = words.as_chunks::<TASK_WORDS>().0.iter();
+        let words = product.gpu.read::<u32>(&tasks, 0..len * TASK_BYTES / 4)?;
+        let tasks = bytemuck::cast_slice::<_, Task>(&words).iter();
         let mut rows: Vec<_> =
-            tasks.map(|&[start, end, .., row]| EscRow { row, entries: start..end }).collect();
+            tasks.map(|it| EscRow { row: it.row, entries: it.a_start..it.a_end }).collect();
         rows.sort_unstable_by_key(|row| row.row);
         Ok(rows)
     }
@@ -267,13 +289,8 @@ impl Panel {
         target: Option<&Target<'_>>,
         rows: &Range<usize>,
     ) -> Result<()> {
-        let Product { gpu, a, b, .. } = *product;
-        let summary = &self.binning.summary;
+        let (gpu, summary) = (product.gpu, &self.binning.summary);
         let sums = target.is_some() || product.filters.by_value();
-        // The structure alone is the same for every type, so one pipeline serves them all.
-        let element = if sums { product.element.clone() } else { gpu.can.element(DType::F32)? };
-        let [a_columns, a_values] = product.entries(a, &(0..a.nnz));
-        let [b_columns, b_values] = product.entries(b, &(0..b.nnz));
         // Each dispatch ends with its longest task alone, so a bin is cut only if it must be.
         let is_short = summary.total_cost() <= (gpu.can.dispatch_work / PRODUCT_WORK) as u64;
         for bin in (MERGE_BIN..BINS).filter(|&bin| summary.tasks[bin] > 0) {
@@ -282,16 +299,9 @@ impl Panel {
             let fitting = if is_short { usize::MAX } else { gpu.can.dispatch_work / work };
             let per_dispatch = fitting.clamp(gpu.can.cores, gpu.can.most_groups());
             for slice in pieces(summary.start(bin)..summary.start(bin + 1), per_dispatch) {
-                let constants =
-                    [&element[..], &accumulator.constants, &[gpu.can.subgroups_constant()]];
-                let dispatch = (gpu.dispatch(accumulator.shader, &constants.concat()))
-                    .with("SUMS", sums)
-                    .read(1, self.task_window(tasks))
-                    .read(2, a_columns)
-                    .read(3, Window::of(b.offsets, 8, 0..b.rows + 1))
-                    .read(4, b_columns)
-                    .read(5, a_values)
-                    .read(6, b_values);
+                let mut dispatch = product.accumulating(accumulator.shader, sums);
+                dispatch.constants.extend(&accumulator.constants);
+                let dispatch = product.bind_operands(dispatch.read(1, self.task_window(tasks)));
                 let (dispatch, mut sink) =
                     product.filters.bind(dispatch, &self.rows, 0..product.filters.mask_len());
                 let dispatch = match target {

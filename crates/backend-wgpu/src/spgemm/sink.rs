@@ -58,6 +58,10 @@ impl<'a> Filters<'a> {
         self.filter.top_k
     }
 
+    pub(super) fn is_masked(&self) -> bool {
+        self.filter.mask.is_some()
+    }
+
     pub(super) fn masks_all(&self) -> bool {
         self.filter.mask.is_some_and(|mask| mask.nnz == 0)
     }

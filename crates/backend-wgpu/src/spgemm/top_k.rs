@@ -1,5 +1,7 @@
 //! `top_k`: rows are computed into scratch, as many at a time as fit the budget, and each one's
-//! highest entries are copied to the result.
+//! highest entries are copied to the result. Long rows are first thinned, a segment to a workgroup.
+
+use std::ops::Range;
 
 use sparsefuse_core::ops::TopK;
 use sparsefuse_core::{Error, Result};
@@ -9,11 +11,31 @@ use sparsefuse_shaders::Shader;
 use super::panel::{Panel, Placed};
 use super::sink::{Sink, Target};
 use super::{Output, Product, offsets_window, totals};
+use crate::buffer::WgpuBuffer;
 use crate::capabilities::BINDING_ALIGNMENT;
-use crate::commands::{ITEM_THREADS, Window};
+use crate::commands::{Dispatch, ITEM_THREADS, Window};
+use crate::transfer::pieces;
 
 /// A longer row would pass the limit that lavapipe puts on a thread's loops.
 const LONGEST_EMULATED_ROW: usize = 1 << 18;
+
+/// A workgroup selects from a row of fewer segments in the time that the further dispatches take.
+const LEAST_SEGMENTS: u32 = 4;
+
+/// The entries that a workgroup takes of a long row. It keeps at most an eighth.
+fn segment(top_k: TopK) -> u32 {
+    top_k.k.saturating_mul(8).max(4096)
+}
+
+/// A first and an end entry, and the place of the first that is kept.
+type Span = [u32; 3];
+
+/// Rows of the product in scratch.
+struct Candidates {
+    columns: WgpuBuffer,
+    values: WgpuBuffer,
+    len: usize,
+}
 
 impl Product<'_> {
     pub(super) fn keep_top(&self, panels: Vec<Panel>, top_k: TopK) -> Result<Output> {
@@ -52,30 +74,80 @@ impl Product<'_> {
                     entries.len()
                 )));
             }
-            let columns = gpu.allocate(4 * entries.len())?;
-            let values = gpu.allocate(size * entries.len())?;
-            let whole = Target::new(self.dtype, Some(&columns), &values, entries.clone(), 0);
-            placed.fill(self, &[whole], rows.clone())?;
+            let candidates = self.candidates(entries.len())?;
+            placed.fill(self, &[self.target(&candidates, entries.clone())], rows.clone())?;
 
             let out_rows = placed.rows().start + rows.start..placed.rows().start + rows.end;
             let first = kept[out_rows.start] as usize / BINDING_ALIGNMENT * BINDING_ALIGNMENT;
             let window = first..kept[out_rows.end] as usize;
             let target = Target::new(self.dtype, Some(&out.columns), &out.values, window, first);
             let (kept_offsets, first_kept) = offsets_window(&out.offsets, &out_rows);
-            let mut sink = Sink::default();
-            let mut dispatch = target.bind(gpu.dispatch(Shader::TopK, &self.element), &mut sink);
-            dispatch.constants.push(gpu.can.subgroups_constant());
-            let TopK { k, by_magnitude } = top_k;
-            let head =
-                [rows.start as u32, first_kept, entries.start as u32, k, by_magnitude.into()];
-            dispatch
-                .with("THREADS", ITEM_THREADS)
-                .read(1, placed.offsets())
-                .read(2, Window::of(&columns, 4, 0..entries.len()))
-                .read(3, Window::of(&values, size, 0..entries.len()))
-                .read(4, kept_offsets)
-                .run(rows.len(), &sink.after(&head))?;
+            let most = segment(top_k).saturating_mul(LEAST_SEGMENTS);
+            let (select, sink) = self.selector(&candidates, &target);
+            let head = [rows.start as u32, first_kept, entries.start as u32, most];
+            let params = [&[top_k.k, top_k.by_magnitude.into()][..], &head].concat();
+            (select.read(1, placed.offsets()).read(4, kept_offsets))
+                .run(rows.len(), &sink.after(&params))?;
+
+            let spans = rows.zip(out_rows).map(|(row, out_row)| {
+                let [start, end] = [row, row + 1].map(|at| offsets[at] - entries.start as u64);
+                [start, end, kept[out_row]].map(|word| word as u32)
+            });
+            let long: Vec<_> = spans.filter(|[start, end, _]| end - start > most).collect();
+            if !long.is_empty() {
+                self.select_long(&candidates, &long, top_k, &target)?;
+            }
         }
         Ok(())
+    }
+
+    fn candidates(&self, len: usize) -> Result<Candidates> {
+        let columns = self.gpu.allocate(4 * len)?;
+        Ok(Candidates { columns, values: self.gpu.allocate(self.dtype.size() * len)?, len })
+    }
+
+    fn target<'a>(&self, candidates: &'a Candidates, entries: Range<usize>) -> Target<'a> {
+        Target::new(self.dtype, Some(&candidates.columns), &candidates.values, entries, 0)
+    }
+
+    /// Selects from each segment of the `rows`, and then from what their segments kept.
+    fn select_long(
+        &self,
+        from: &Candidates,
+        rows: &[Span],
+        top_k: TopK,
+        target: &Target<'_>,
+    ) -> Result<()> {
+        let (mut segments, mut thinned_rows, mut kept) = (Vec::new(), Vec::new(), 0);
+        for &[start, end, place] in rows {
+            let first = kept;
+            for piece in pieces(start as usize..end as usize, segment(top_k) as usize) {
+                segments.push([piece.start as u32, piece.end as u32, kept]);
+                kept += top_k.k.min(piece.len() as u32);
+            }
+            thinned_rows.push([first, kept, place]);
+        }
+        let thinned = self.candidates(kept as usize)?;
+        let to_thinned = self.target(&thinned, 0..thinned.len);
+        for (from, spans, to) in [(from, segments, &to_thinned), (&thinned, thinned_rows, target)] {
+            let list = self.gpu.upload(bytemuck::cast_slice(&spans))?;
+            let (select, sink) = self.selector(from, to);
+            // The four words that follow are of rows, not of a list.
+            let params = sink.after(&[top_k.k, top_k.by_magnitude.into(), 0, 0, 0, 0]);
+            (select
+                .with("LISTED", 1)
+                .read(1, Window::of(&list, size_of::<Span>(), 0..spans.len())))
+            .run(spans.len(), &params)?;
+        }
+        Ok(())
+    }
+
+    fn selector<'b>(&'b self, from: &'b Candidates, to: &Target<'b>) -> (Dispatch<'b>, Sink) {
+        let mut sink = Sink::default();
+        let dispatch = (to.bind(self.accumulating(Shader::TopK, true), &mut sink))
+            .with("THREADS", ITEM_THREADS)
+            .read(2, Window::of(&from.columns, 4, 0..from.len))
+            .read(3, Window::of(&from.values, self.dtype.size(), 0..from.len));
+        (dispatch, sink)
     }
 }

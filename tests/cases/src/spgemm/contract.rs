@@ -43,6 +43,18 @@ pub fn kept_values(products: &mut Products) {
     for [row, column] in pairs {
         products.check(&Sparse::full([1, 2], &row), &Sparse::full([2, 1], &column));
     }
+    // The same at the ends of a row that the whole device shares, with a column for each pair.
+    let inner = 15_000;
+    let pairs = [[1.0, -1.0], [-0.0, 0.0], [nan, 1.0], [infinity, -infinity], [infinity, infinity]];
+    let sizes = [[-infinity, 1.0], [tiny, tiny], [-tiny, 1e4], [largest(products.dtype), 0.0]];
+    let pairs = [&pairs[..], &sizes].concat();
+    let term = |at: usize| match (at / pairs.len(), pairs[at % pairs.len()]) {
+        (0, [first, _]) => first,
+        (row, [_, last]) if row == inner - 1 => last,
+        _ => 0.0,
+    };
+    let terms: Vec<_> = (0..inner * pairs.len()).map(term).collect();
+    products.check(&Sparse::ones([1, inner]), &Sparse::full([inner, pairs.len()], &terms));
     // The same in rows of every class. A stale NaN in an accumulator would reach another row.
     let [mut a, mut b] = ladder(13, 9, 20_000, || fastrand::usize(..20_000));
     (a, b) = (a.with_small_integers(), b.with_small_integers());
