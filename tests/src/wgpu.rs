@@ -22,6 +22,7 @@ const FULL_PARTS: &[&str] = &[
     "backward::errors",
     "spgemm::long_b_rows::f64",
     "spgemm::long_a_rows::f64",
+    "spgemm::kept_values::f32",
     "spgemm::widest::f64",
     "spgemm::laplacian",
     "spgemm::empty",
@@ -149,7 +150,8 @@ fn one_arena(dev: &Wgpu, report: &mut Report) -> Result<()> {
     let arena = dev.buffer_from(&values.collect::<Vec<_>>())?.into_inner();
     let view = |shape: &[usize], start| dev.view::<f16>(&arena, Layout::packed(shape)?.at(start));
     let (ones, bias, expected) = (view(&[1, 8], 0)?, view(&[1], 8)?, [f16::from_f32(8.5)]);
-    for kernel in dev.matmul_kernels() {
+    // `lookup` takes only 2:4 weights.
+    for kernel in dev.matmul_kernels().into_iter().filter(|&kernel| kernel != "lookup") {
         let product = dev.matmul(ones, ones.t()).bias(bias).kernel(kernel);
         let mut same = arena.clone();
         dev.write(&mut same, 9, &[f16::ZERO])?;
@@ -264,12 +266,13 @@ fn spgemm_windows(dev: &Wgpu, report: &mut Report) -> Result<()> {
 }
 
 fn spgemm_windows_in<T: Element>(dev: &Wgpu, report: &mut Report) -> Result<()> {
-    let cases: [(&str, CsrMatrix<T>, CsrMatrix<T>); 6] = [
+    let cases: [(&str, CsrMatrix<T>, CsrMatrix<T>); 7] = [
         ("the result", stripes([300, 50], 10, 3)?, stripes([50, 9000], 30, 101)?),
         ("windows of a row", stripes([5, 3], 3, 1)?, stripes([3, 30_000], 9000, 3)?),
         ("offsets", stripes([20_000, 20_000], 1, 1)?, stripes([20_000, 99], 1, 1)?),
         ("a", stripes([2, 40_000], 35_000, 1)?, stripes([40_000, 4000], 1, 1)?),
         ("b", stripes([3, 400], 9, 40)?, stripes([400, 5000], 100, 13)?),
+        ("giant rows", stripes([9, 3000], 1500, 1)?, stripes([3000, 5000], 5, 17)?),
         ("one row", stripes([3, 2], 2, 1)?, stripes([2, 1 << 30], 17_000, 1001)?),
     ];
     for (name, a, b) in cases {

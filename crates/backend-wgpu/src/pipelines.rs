@@ -40,7 +40,7 @@ fn build(gpu: &Gpu, dispatch: &Dispatch<'_>) -> Pipeline {
     let mut checks = wgpu::ShaderRuntimeChecks::unchecked();
     checks.bounds_checks = !matches!(
         dispatch.shader,
-        Shader::Cooperative | Shader::Reduce | Shader::Stream | Shader::Tiled
+        Shader::Cooperative | Shader::Lookup | Shader::Reduce | Shader::Stream | Shader::Tiled
     );
     // SAFETY: the GEMM shaders take every index from extents and strides that the builders checked
     // against the buffers. The others follow indices in device memory, and keep their bounds checks.

@@ -10,6 +10,7 @@ use crate::strided::CHUNK_BYTES;
 #[derive(Clone, Copy, Debug)]
 enum Design {
     Stream,
+    Lookup,
     /// `quads` is each thread's share of the tile, in fours. `k` is for 4-byte sums.
     Tiled {
         tile: [usize; 2],
@@ -44,16 +45,21 @@ pub(super) struct Kernel {
     pub(super) costs: Costs,
 }
 
-pub(super) const KERNELS: [Kernel; 8] = [
+pub(super) const KERNELS: [Kernel; 9] = [
     Kernel {
         name: "stream",
         design: Design::Stream,
         costs: Costs { rate: 58.0, finishing: 2.4, waits: [1600.0, 2100.0], resident: 6.0 },
     },
     Kernel {
+        name: "lookup",
+        design: Design::Lookup,
+        costs: Costs { rate: 54.0, finishing: 2.4, waits: [1600.0, 2100.0], resident: 6.0 },
+    },
+    Kernel {
         name: "tiled-thin",
         design: Design::Tiled { tile: [16, 128], quads: [1, 1], k: 16 },
-        costs: Costs { rate: 45.0, finishing: 0.6, waits: [560.0, 460.0], resident: 4.0 },
+        costs: Costs { rate: 45.0, finishing: 0.6, waits: [720.0, 460.0], resident: 4.0 },
     },
     Kernel {
         name: "tiled-small",
@@ -91,7 +97,7 @@ pub(super) const KERNELS: [Kernel; 8] = [
 const DOUBLE_BUFFER_BYTES: usize = 20 << 10;
 
 pub(super) fn names(can: &Capabilities) -> Vec<&'static str> {
-    let plain = Problem::packed(DType::F16, [1; 3], 1);
+    let plain = Problem { sparse: true, ..Problem::packed(DType::F16, [1; 3], 1) };
     let runs = |kernel: &&Kernel| kernel.fit(can, &plain).is_some();
     KERNELS.iter().filter(runs).map(|kernel| kernel.name).collect()
 }
@@ -108,13 +114,18 @@ pub(super) struct Tiling {
     pub(super) teams: usize,
     /// How much of K shares one wait for memory.
     pub(super) turn_k: usize,
+    /// Whether neighbouring threads lie along K, even in a transposed factor.
+    pub(super) along_k: bool,
     pub(super) sizes: Vec<(&'static str, usize)>,
+    /// If the factors are rescaled to f16, the kernel for the tiles where that is not exact.
+    pub(super) fallback: Option<Box<Tiling>>,
 }
 
 impl Kernel {
     pub(super) fn fit(&self, can: &Capabilities, problem: &Problem) -> Option<Tiling> {
         match self.design {
             Design::Stream => Some(stream(can, problem)),
+            Design::Lookup => lookup(problem),
             Design::Tiled { tile, quads, k } => tiled(can, problem, tile, quads, k),
             Design::Cooperative { warps, fragments, ahead } => {
                 cooperative(can, problem, warps, fragments, ahead)
@@ -148,7 +159,31 @@ fn stream(can: &Capabilities, problem: &Problem) -> Tiling {
         ("MOST_SUBGROUPS", threads.div_ceil(narrowest)),
     ];
     let (tile, teams, turn_k) = ([tokens, 4], threads / lanes, lanes * unit_k);
-    Tiling { shader: Shader::Stream, pinned: false, tile, teams, turn_k, sizes }
+    let along_k = !across && lanes >= 16;
+    Tiling {
+        shader: Shader::Stream,
+        pinned: false,
+        tile,
+        teams,
+        turn_k,
+        along_k,
+        sizes,
+        fallback: None,
+    }
+}
+
+fn lookup(problem: &Problem) -> Option<Tiling> {
+    let token_quads = problem.extent[1].div_ceil(4).clamp(1, 2);
+    (problem.sparse && problem.dtype.size() == 2 && problem.k > 0).then(|| Tiling {
+        shader: Shader::Lookup,
+        pinned: true,
+        tile: [4 * token_quads, 16],
+        teams: 1,
+        turn_k: 64 * problem.chunk(),
+        along_k: true,
+        sizes: vec![("THREADS", 128), ("TOKEN_QUADS", token_quads)],
+        fallback: None,
+    })
 }
 
 fn tiled(
@@ -160,12 +195,16 @@ fn tiled(
 ) -> Option<Tiling> {
     let (sum, sides) = (sum_size(problem.dtype), problem.sides());
     let (tile, k) = ([m, n / sides], (k * 4 / sum).max(2 * problem.chunk()));
+    // A thin tile waits mostly for its weights. Where K is long, it loads twice as much, a turn ahead.
+    let streams = n >= 8 * m && can.specialises && problem.k >= 16 * k;
+    let streams = streams && 2 * k * (m + n) * sum <= can.workgroup_bytes;
+    let k = k << usize::from(streams);
     let column_quads = quads[1].div_ceil(sides);
     let threads = m / (4 * quads[0]) * tile[1] / (4 * column_quads);
     let limit = can.workgroup_bytes.min(DOUBLE_BUFFER_BYTES);
     let fits = |[buffers, padding]: &[usize; 2]| buffers * k * (m + n + padding) * sum <= limit;
     let [buffers, padding] = [[2, 4], [1, 4], [1, 0]].into_iter().find(fits)?;
-    let mut sizes = staging(can, problem, [tile[0], tile[1], k], threads, 0);
+    let mut sizes = staging(can, problem, [tile[0], tile[1], k], threads, streams.into());
     sizes.extend([
         ("BUFFERS", buffers),
         ("TILE_K", k),
@@ -174,7 +213,16 @@ fn tiled(
         ("COLUMN_QUADS", column_quads),
         ("UNROLL", if can.specialises { k } else { 1 }),
     ]);
-    Some(Tiling { shader: Shader::Tiled, pinned: false, tile, teams: 1, turn_k: k, sizes })
+    Some(Tiling {
+        shader: Shader::Tiled,
+        pinned: streams,
+        tile,
+        teams: 1,
+        turn_k: k,
+        along_k: false,
+        sizes,
+        fallback: None,
+    })
 }
 
 fn cooperative(
@@ -184,13 +232,23 @@ fn cooperative(
     mut fragments: [usize; 3],
     ahead: usize,
 ) -> Option<Tiling> {
-    let side = can.fragment_side.filter(|_| problem.dtype == DType::F16)?;
+    let side = can.fragment_side?;
     let [narrowest, widest] = can.subgroups?;
     fragments[1] = fragments[1].div_ceil(problem.sides());
     let [m, n, k] = [0, 1, 2].map(|axis| warps[axis] * fragments[axis] * side);
+    let fallback = match problem.dtype {
+        DType::F16 => None,
+        DType::BF16 if problem.k > 0 && !problem.access.iter().any(|it| it.is_loose()) => {
+            let tiled = KERNELS.iter().filter(|it| matches!(it.design, Design::Tiled { .. }));
+            let mut tilings = tiled.filter_map(|kernel| kernel.fit(can, problem));
+            Some(Box::new(tilings.find(|tiling| tiling.tile == [m, n])?))
+        }
+        _ => return None,
+    };
     let warp_count: usize = warps.iter().product();
     let threads = warp_count * widest;
-    let bytes = (m + problem.sides() * n) * (2 * k + CHUNK_BYTES) + warp_count * side * side * 4;
+    let row_bytes = 2 * k + CHUNK_BYTES + if fallback.is_some() { 8 } else { 0 };
+    let bytes = (m + problem.sides() * n) * row_bytes + warp_count * side * side * 4;
     if bytes > can.workgroup_bytes || threads > can.workgroup_threads {
         return None;
     }
@@ -212,7 +270,9 @@ fn cooperative(
         tile: [m, n],
         teams: 1,
         turn_k: k * ahead,
+        along_k: false,
         sizes,
+        fallback,
     })
 }
 

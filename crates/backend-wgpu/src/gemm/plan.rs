@@ -92,8 +92,8 @@ impl Plan {
         Some(Self { problem, flipped, name: kernel.name, tiling, split_k, cycles })
     }
 
-    /// The constants of the kernel itself, beyond those of the epilogue.
-    pub(super) fn constants(&self) -> impl Iterator<Item = Constant> {
+    /// The constants of the kernel or its fallback, beyond those of the epilogue.
+    pub(super) fn constants(&self, tiling: &Tiling) -> impl Iterator<Item = Constant> {
         let shared = [
             ("TILE_M", self.tiling.tile[0]),
             ("TILE_N", self.tiling.tile[1]),
@@ -104,7 +104,7 @@ impl Plan {
         ];
         shared
             .into_iter()
-            .chain(self.tiling.sizes.iter().copied())
+            .chain(tiling.sizes.iter().copied())
             .map(|(name, size)| (name, size as u32))
     }
 }
@@ -114,7 +114,7 @@ const BYTES_PER_CYCLE: f64 = 12.6;
 /// A further dispatch on the device, and the least that a call with one takes on the host.
 const DISPATCH_CYCLES: f64 = 4800.0;
 const HOST_CYCLES: f64 = 25000.0;
-/// What an element costs beyond [`Costs`], if it is gathered, and if it is stored apart from others.
+/// What an element costs beyond [`Costs`], if it is gathered, and if it is moved apart from others.
 const GATHERING: f64 = 0.25;
 const SCATTERING: f64 = 1.0;
 
@@ -135,7 +135,11 @@ fn cycles(
     let turns = split_k.min(problem.k).div_ceil(tiling.turn_k) as f64;
 
     let gathered = [m, n * sides].into_iter().zip(problem.access).filter(|it| it.1.is_loose());
-    let gathering = gathered.map(|(rows, _)| rows as f64 * GATHERING).sum::<f64>();
+    let gathering = gathered.map(|(rows, access)| match access {
+        Access::Transposed if tiling.along_k => rows as f64 * SCATTERING,
+        _ => rows as f64 * GATHERING,
+    });
+    let gathering: f64 = gathering.sum();
     let (sums, sum_bytes) = ((m * n * sides) as f64, sum_size(problem.dtype) as f64);
     let column = gathering + sums * sum_bytes / 4.0 / costs.rate;
     let tile = turns * tiling.turn_k as f64 * column + sums * costs.finishing;
@@ -157,8 +161,11 @@ fn cycles(
     let copied = factors.into_iter().zip(problem.access).filter(|it| it.1 == Access::Copied);
     let copies = copied.map(|(bytes, _)| pass(3.0 * bytes));
     let sum = splits * (135.0 + pass(outputs * sides as f64 * sum_bytes));
+    // The fallback nearly always finds nothing to do.
+    let rescaling = [pass(2.5 * factors[0]), pass(2.5 * factors[1]), 0.0];
+    let rescaling = rescaling.into_iter().filter(|_| tiling.fallback.is_some());
     let mut host = 0.0;
-    for further in copies.chain((splits > 1.0).then_some(sum)) {
+    for further in copies.chain(rescaling).chain((splits > 1.0).then_some(sum)) {
         cycles += DISPATCH_CYCLES + further;
         host += HOST_CYCLES;
     }
@@ -170,6 +177,9 @@ impl fmt::Display for Plan {
         let [m, n] = self.tiling.tile;
         let splits = self.problem.k.div_ceil(self.split_k).max(1);
         write!(f, "{} tile={m}x{n} splits={splits}", self.name)?;
+        if self.tiling.fallback.is_some() {
+            f.write_str(" rescaled")?;
+        }
         let mut access = self.problem.access;
         if self.flipped {
             f.write_str(" flipped")?;
@@ -213,6 +223,8 @@ mod tests {
             (DType::F16, [2, 14336, 4096], "stream tile=2x4 splits=1"),
             (DType::F16, [16, 14336, 4096], "cooperative-thin tile=16x64 splits=1"),
             (DType::F16, [4096, 4096, 4096], "cooperative-large tile=128x128 splits=1"),
+            (DType::BF16, [4096, 4096, 4096], "cooperative-large tile=128x128 splits=1 rescaled"),
+            (DType::BF16, [1, 4096, 4096], "stream tile=1x4 splits=1"),
             (DType::F32, [4096, 4096, 4096], "tiled-large tile=128x128 splits=1"),
         ];
         for (dtype, [m, n, k], expected) in cases {
@@ -222,6 +234,27 @@ mod tests {
                 assert_eq!(plan.to_string(), expected, "{problem:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_few_tokens_look_up_2_4_weights_unless_matrix_units_take_them() {
+        for m in [8, 16] {
+            for (dtype, kernel) in [(DType::BF16, "lookup"), (DType::F16, "cooperative-thin")] {
+                let dense = Problem::packed(dtype, [1, m, 14336], 4096);
+                let plan =
+                    Plan::choose(&DISCRETE, Problem { sparse: true, ..dense }, None).unwrap();
+                assert_eq!(plan.name, kernel, "{m} tokens of {dtype}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_transposed_factor_is_not_gathered_along_k_by_many_tiles() {
+        let access = [Access::Transposed, Access::Chunks];
+        let packed = Problem::packed(DType::F32, [1, 64, 128], 3008);
+        let plan =
+            Plan::choose(&DISCRETE, Problem { access, sparse: true, ..packed }, None).unwrap();
+        assert!(!plan.tiling.along_k || plan.problem.access[0] == Access::Copied, "{plan}");
     }
 
     #[test]

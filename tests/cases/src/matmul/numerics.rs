@@ -85,6 +85,18 @@ pub fn accumulation(products: &mut Products) {
         products.check(exact(Array::random(&[m, 72], &[], 1.0), identity(72)));
         products.check(exact(identity(m), Array::random(&[40, 72], &[], 1.0)));
 
+        // So does every bit of bf16's that f16 could not hold beside their row's greatest.
+        if products.dtype == DType::BF16 {
+            for depth in [30, 60] {
+                let spread = |row: usize, column: usize| {
+                    let exponent = (row % 9 * 12) as i32 - 40 - (column * depth / 71) as i32;
+                    (1.0 + fastrand::f64()) * 2f64.powi(exponent)
+                };
+                products.check(exact(Array::matrix([m, 72], spread), identity(72)));
+                products.check(exact(identity(m), Array::matrix([40, 72], spread)));
+            }
+        }
+
         // The one rounding comes last: the product alone would lose the bit that is left.
         let half_step = epsilon(products.dtype) / 2.0;
         if products.dtype.size() == 2 {
