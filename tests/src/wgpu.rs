@@ -22,7 +22,6 @@ const FULL_PARTS: &[&str] = &[
     "backward::errors",
     "spgemm::long_b_rows::f64",
     "spgemm::long_a_rows::f64",
-    "spgemm::kept_values::f32",
     "spgemm::widest::f64",
     "spgemm::laplacian",
     "spgemm::empty",
