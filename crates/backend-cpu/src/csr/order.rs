@@ -27,6 +27,8 @@ pub const RUN_LANES: usize = 8;
 
 /// Rows are sorted into this many classes, of which the last has all the longest.
 const RANKS: usize = 256;
+/// The first that is not short. Unless a block is erratic, its long rows all stay here, as stored.
+const LONG_RANK: usize = SHORT_ROW + 2;
 /// What a wrong prediction costs, in entries that are read out of order.
 const SURPRISE: usize = 16;
 
@@ -40,7 +42,7 @@ pub struct Block {
     pub by_length: [u16; SHORT_ROW + 1],
     /// The rows of each run, then zeros.
     runs: [u16; BLOCK_ROWS / RUN_LANES],
-    /// Each row once: those of the runs, then the others by length.
+    /// Each row once: those of the runs, then the short ones by length, then the long ones.
     pub order: [u8; BLOCK_ROWS],
     /// The block's entries before each of those.
     pub starts: [u16; BLOCK_ROWS],
@@ -132,15 +134,19 @@ impl Block {
                 ranks[rows].fill(1 + length.min(RANKS - 2) as u8);
             }
         }
-        let ranks = &ranks[..count];
+        let ranks = &mut ranks[..count];
 
         let mut places = [0; RANKS];
         ranks.iter().for_each(|&rank| places[usize::from(rank)] += 1);
-        self.by_length.copy_from_slice(&places[1..][..=SHORT_ROW]);
+        self.by_length.copy_from_slice(&places[1..LONG_RANK]);
         // Each new length takes two rows to learn.
         let sorted = 2 * places.iter().filter(|&&rows| rows > 0).count();
         let spared = ranks.chunk_by(u8::eq).count().saturating_sub(sorted);
         self.is_erratic = (SURPRISE * spared) as u64 > offsets[count] - offsets[0];
+        if !self.is_erratic {
+            ranks.iter_mut().for_each(|rank| *rank = (*rank).min(LONG_RANK as u8));
+            places[LONG_RANK] = places[LONG_RANK..].iter().sum();
+        }
         places.iter_mut().fold(0, |before, rows| before + std::mem::replace(rows, before));
         for (row, &rank) in ranks.iter().enumerate() {
             let place = &mut places[usize::from(rank)];

@@ -228,13 +228,19 @@ impl<V: Vector, F: Format<V>, const PACKED: bool> Sums for Single<V, F, PACKED> 
     }
 }
 
-/// `N` vectors of columns. Unless the strip is `FULL`, it may end within the last.
+/// `N` vectors of columns. Unless the strip is `FULL`, it may end within the last, and
+/// a single vector always does.
 pub struct Strip<V, F, const N: usize, const FULL: bool>(Lanes<V, N>, PhantomData<F>);
 
 impl<V: Vector, F, const N: usize, const FULL: bool> Strip<V, F, N, FULL> {
     #[inline(always)]
     fn count(vector: usize, width: usize) -> usize {
-        if FULL || vector + 1 < N { V::LANES } else { width - vector * V::LANES }
+        match N {
+            _ if FULL || vector + 1 < N => V::LANES,
+            // Known not to be full, which spares each load a test.
+            1 => width.min(V::LANES - 1),
+            _ => width - vector * V::LANES,
+        }
     }
 }
 
@@ -250,7 +256,7 @@ impl<V: Vector, F: Format<V>, const N: usize, const FULL: bool> Sums for Strip<V
     const SIZE: usize = F::SIZE;
     const CHAINS: usize = 4usize.div_ceil(N);
     const LONG_ROW: usize = 24;
-    const UNROLLS: bool = N == 1 && F::SIZE > 2;
+    const UNROLLS: bool = FULL && F::SIZE > 2;
 
     #[inline(always)]
     unsafe fn zero() -> Self {
