@@ -74,7 +74,8 @@ struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    /// Tasks that read the same weights are neighbours, so that they find them in cache.
+    /// Tasks that read the same part of the larger operand are neighbours, so that they find it in
+    /// cache. A worker then also has whole rows of a tall output to itself.
     #[inline(always)]
     fn new(problem: &'a Problem, plan: &'a Plan, scratch: *mut u8, mut index: usize) -> Self {
         let mut digit = |cut: &Cut| {
@@ -86,8 +87,9 @@ impl<'a> Task<'a> {
             digit
         };
         let (split, width) = (&plan.split, plan.set.cell_width());
-        let [tokens, features] = swap_if(plan.swapped, [&split.rows, &split.cells]);
-        let [row, lane] = swap_if(plan.swapped, [digit(tokens), digit(features)]);
+        let lanes_first = plan.swapped != (problem.m > problem.n);
+        let [first, second] = swap_if(lanes_first, [&split.rows, &split.cells]);
+        let [row, lane] = swap_if(lanes_first, [digit(first), digit(second)]);
         let (segment, cells) = (digit(&split.segments), split.cells.part(lane));
         Self {
             problem,
