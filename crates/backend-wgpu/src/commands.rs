@@ -40,7 +40,6 @@ impl<'a> Window<'a> {
     }
 }
 
-#[derive(Clone)]
 pub(crate) struct Binding<'a> {
     pub(crate) slot: u32,
     pub(crate) written: bool,
@@ -48,7 +47,6 @@ pub(crate) struct Binding<'a> {
 }
 
 /// A shader and its bindings.
-#[derive(Clone)]
 pub(crate) struct Dispatch<'a> {
     gpu: &'a Gpu,
     pub(crate) shader: Shader,

@@ -151,12 +151,6 @@ pub(crate) struct Repacked {
 }
 
 impl Repacked {
-    pub(crate) fn allocate(gpu: &Gpu, [batches, rows, chunks]: Extent) -> Result<Self> {
-        let strides =
-            [if batches > 1 { rows * chunks } else { 0 }, if rows > 1 { chunks } else { 0 }, 1];
-        Ok(Self { buffer: gpu.allocate(batches * rows * chunks * CHUNK_BYTES)?, strides })
-    }
-
     pub(crate) fn chunks(&self) -> Strided<'_> {
         Strided { buffer: &self.buffer, size: CHUNK_BYTES, offset: 0, strides: self.strides }
     }
@@ -176,7 +170,10 @@ impl Gpu {
     pub(crate) fn repack(&self, source: Strided<'_>, extent: Extent) -> Result<Repacked> {
         let extent @ [batches, rows, columns] = source.distinct(extent);
         let chunks = (columns * source.size).div_ceil(CHUNK_BYTES);
-        let repacked = Repacked::allocate(self, [batches, rows, chunks])?;
+        let strides =
+            [if batches > 1 { rows * chunks } else { 0 }, if rows > 1 { chunks } else { 0 }, 1];
+        let repacked =
+            Repacked { buffer: self.allocate(batches * rows * chunks * CHUNK_BYTES)?, strides };
         self.repack_into(source, extent, repacked.chunks())?;
         Ok(repacked)
     }

@@ -133,9 +133,6 @@ fn finish_fragment(job: Job, fragment: u32, terms: array<Terms, THREAD_QUADS>) {
 #end
 #for q in THREAD_QUADS
     let at_$q = place_of(job, fragment, $q * THREADS + thread);
-#if RESCALED
-    sums[$q] = unscaled(sums[$q], at_$q - vec2(job.row, job.column));
-#end
     finish(job.part, job.batch, at_$q.x, at_$q.y, sums[$q], terms[$q]);
 #end
 }
@@ -145,12 +142,6 @@ fn run(group: u32) {
     // Terms load a fragment before their use, so that arithmetic hides the wait.
     var terms = fragment_terms(job, 0u);
     multiply(job);
-#if RESCALED
-    // Only now, so that no branch on memory surrounds the main loop.
-    if !is_exact(job) {
-        return;
-    }
-#end
     for (var fragment = 0u; fragment < FRAGMENTS_M * FRAGMENTS_N; fragment += TOGETHER) {
         let next = fragment_terms(job, fragment + TOGETHER);
         finish_fragment(job, fragment, terms);

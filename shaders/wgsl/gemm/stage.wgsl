@@ -9,7 +9,6 @@
 // those of A, and then each side's weights.
 
 #include gemm/operands
-#include gemm/rescaled
 
 const TILE_ROWS = TILE_M + SIDES * TILE_N;
 const TILE_UNITS = TILE_CHUNKS / UNIT_CHUNKS;

@@ -70,11 +70,6 @@ fn sums_of(line: u32) -> array<Sums, COLUMN_QUADS> {
 
 fn run(group: u32) {
     let job = job_of(group);
-#if RESCALED
-    if is_exact(job) {
-        return;
-    }
-#end
     multiply(job);
     for (var line = 0u; line < 4u * ROW_QUADS; line++) {
         let row = job.row + first_row(line / 4u) + line % 4u;

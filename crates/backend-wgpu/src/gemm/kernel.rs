@@ -117,8 +117,6 @@ pub(super) struct Tiling {
     /// Whether neighbouring threads lie along K, even in a transposed factor.
     pub(super) along_k: bool,
     pub(super) sizes: Vec<(&'static str, usize)>,
-    /// If the factors are rescaled to f16, the kernel for the tiles where that is not exact.
-    pub(super) fallback: Option<Box<Tiling>>,
 }
 
 impl Kernel {
@@ -160,16 +158,7 @@ fn stream(can: &Capabilities, problem: &Problem) -> Tiling {
     ];
     let (tile, teams, turn_k) = ([tokens, 4], threads / lanes, lanes * unit_k);
     let along_k = !across && lanes >= 16;
-    Tiling {
-        shader: Shader::Stream,
-        pinned: false,
-        tile,
-        teams,
-        turn_k,
-        along_k,
-        sizes,
-        fallback: None,
-    }
+    Tiling { shader: Shader::Stream, pinned: false, tile, teams, turn_k, along_k, sizes }
 }
 
 fn lookup(problem: &Problem) -> Option<Tiling> {
@@ -182,7 +171,6 @@ fn lookup(problem: &Problem) -> Option<Tiling> {
         turn_k: 64 * problem.chunk(),
         along_k: true,
         sizes: vec![("THREADS", 128), ("TOKEN_QUADS", token_quads)],
-        fallback: None,
     })
 }
 
@@ -221,7 +209,6 @@ fn tiled(
         turn_k: k,
         along_k: false,
         sizes,
-        fallback: None,
     })
 }
 
@@ -232,23 +219,13 @@ fn cooperative(
     mut fragments: [usize; 3],
     ahead: usize,
 ) -> Option<Tiling> {
-    let side = can.fragment_side?;
+    let side = can.fragment_side.filter(|_| problem.dtype == DType::F16)?;
     let [narrowest, widest] = can.subgroups?;
     fragments[1] = fragments[1].div_ceil(problem.sides());
     let [m, n, k] = [0, 1, 2].map(|axis| warps[axis] * fragments[axis] * side);
-    let fallback = match problem.dtype {
-        DType::F16 => None,
-        DType::BF16 if problem.k > 0 && !problem.access.iter().any(|it| it.is_loose()) => {
-            let tiled = KERNELS.iter().filter(|it| matches!(it.design, Design::Tiled { .. }));
-            let mut tilings = tiled.filter_map(|kernel| kernel.fit(can, problem));
-            Some(Box::new(tilings.find(|tiling| tiling.tile == [m, n])?))
-        }
-        _ => return None,
-    };
     let warp_count: usize = warps.iter().product();
     let threads = warp_count * widest;
-    let row_bytes = 2 * k + CHUNK_BYTES + if fallback.is_some() { 8 } else { 0 };
-    let bytes = (m + problem.sides() * n) * row_bytes + warp_count * side * side * 4;
+    let bytes = (m + problem.sides() * n) * (2 * k + CHUNK_BYTES) + warp_count * side * side * 4;
     if bytes > can.workgroup_bytes || threads > can.workgroup_threads {
         return None;
     }
@@ -272,7 +249,6 @@ fn cooperative(
         turn_k: k * ahead,
         along_k: false,
         sizes,
-        fallback,
     })
 }
 

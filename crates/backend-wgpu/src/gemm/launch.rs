@@ -7,10 +7,8 @@ use sparsefuse_core::{DType, Error, Result};
 use sparsefuse_shaders::Shader;
 
 use super::finishing::{Finishing, Params, Readable};
-use super::kernel::Tiling;
 use super::plan::Plan;
 use super::problem::{Access, K_GRANULE};
-use super::rescale::Rescaled;
 use crate::capabilities::{Capabilities, sum_size};
 use crate::commands::{Dispatch, Window};
 use crate::device::Gpu;
@@ -128,14 +126,14 @@ impl Product<'_> {
         parts: usize,
     ) -> Option<usize> {
         let ([batches, m, n], k, limit) = (step, window.len(), gpu.can.binding_bytes);
-        let rescales = self.plan.tiling.fallback.is_some();
         let factor = |(factor, axis): (Strided<'_>, usize)| {
             let chunks = self.items(axis, k);
-            let (extent, in_place) = ([batches, step[axis], chunks], self.in_place(factor, axis));
-            let copy =
-                || excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks);
-            let found = (in_place.and_then(|factor| factor.overflow(extent, limit)))
-                .or_else(|| (in_place.is_none() || rescales).then(copy).flatten());
+            let found = match self.in_place(factor, axis) {
+                Some(factor) => factor.overflow([batches, step[axis], chunks], limit),
+                None => {
+                    excess(factor.distinct([batches, step[axis], 1]), limit / CHUNK_BYTES / chunks)
+                }
+            };
             found.map(|found| if found == 0 { 0 } else { axis })
         };
         let partial_quads =
@@ -144,7 +142,6 @@ impl Product<'_> {
         (self.factors().filter(|_| k > 0).find_map(factor))
             .or_else(|| self.finishing.overflow(step, limit, |buffer| self.is_written(buffer)))
             .or_else(|| excess([batches, m, n.div_ceil(4)], partial_quads))
-            .or_else(|| excess([batches, 1, 1], limit / 4 / (m + 2 * n)).filter(|_| rescales))
             .or_else(|| excess(step, gpu.can.dispatch_work / work))
             .or_else(|| excess(self.tiles(step), gpu.can.most_groups() / self.splits(window)))
     }
@@ -213,7 +210,7 @@ impl Product<'_> {
         reduce.read(1, partials).run_items(quads, params.words())
     }
 
-    /// Queues the kernel for the factors' part in `window` of K, after any copies of that.
+    /// Binds the factors' part in `window` of K, and queues the kernel.
     fn multiply(
         &self,
         gpu: &Gpu,
@@ -235,43 +232,21 @@ impl Product<'_> {
             };
             readable.push((factor, [rows[0], rows[1], self.items(axis, window.len())]));
         }
-        let factors: Vec<_> = readable.iter().map(|(it, extent)| (it.get(), *extent)).collect();
-        params.k = window.len() as u32;
-        params.splits = self.splits(window) as u32;
-        let tiling = &self.plan.tiling;
-        let Some(fallback) = &tiling.fallback else {
-            return self.queue(kernel, tiling, &factors, extent, params);
-        };
-        let rescaled = Rescaled::new(gpu, &factors, self.plan.problem.sparse)?;
-        let copies = rescaled.copies.iter().zip(&factors);
-        let copies: Vec<_> = copies.map(|(copy, (_, extent))| (copy.chunks(), *extent)).collect();
-        let kernel = kernel.with("RESCALED", 1).read(7, rescaled.tops());
-        self.queue(kernel.clone(), tiling, &copies, extent, params)?;
-        self.queue(kernel, fallback, &factors, extent, params)
-    }
-
-    /// A product with no K has no `factors`.
-    fn queue<'a>(
-        &self,
-        mut kernel: Dispatch<'a>,
-        tiling: &Tiling,
-        factors: &[(Strided<'a>, Extent)],
-        extent: Extent,
-        mut params: Params,
-    ) -> Result<()> {
-        let (sides, pinned) = (self.plan.problem.sides(), tiling.pinned && !factors.is_empty());
-        for index in 0..=sides {
-            let bound = factors.get(index).map(|(factor, extent)| factor.bind(*extent));
+        let pinned = self.plan.tiling.pinned && !window.is_empty();
+        let mut kernel: Dispatch<'_> = kernel.with("PINNED", pinned);
+        for index in 0..=self.plan.problem.sides() {
+            let bound = readable.get(index).map(|(factor, extent)| factor.get().bind(*extent));
             params.factors[index] = bound.map_or([0; 4], |(_, at)| at);
             kernel = match bound {
                 Some((window, _)) if pinned => kernel.write(1 + index as u32, window),
                 _ => kernel.read(1 + index as u32, bound.map(|(window, _)| window)),
             };
         }
-        kernel.shader = tiling.shader;
-        kernel.constants.extend(self.plan.constants(tiling));
-        let jobs = self.tiles(extent).iter().product::<usize>() * params.splits as usize;
-        let work = extent.iter().product::<usize>() * params.k as usize * sides;
-        kernel.with("PINNED", pinned).costing(work).run(jobs.div_ceil(tiling.teams), params.words())
+        kernel.constants.extend(self.plan.constants());
+        params.k = window.len() as u32;
+        params.splits = self.splits(window) as u32;
+        let jobs = self.tiles(extent).iter().product::<usize>() * self.splits(window);
+        let work = extent.iter().product::<usize>() * window.len() * self.plan.problem.sides();
+        kernel.costing(work).run(jobs.div_ceil(self.plan.tiling.teams), params.words())
     }
 }

@@ -6,7 +6,6 @@ mod kernel;
 mod launch;
 mod plan;
 mod problem;
-mod rescale;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -92,8 +92,8 @@ impl Plan {
         Some(Self { problem, flipped, name: kernel.name, tiling, split_k, cycles })
     }
 
-    /// The constants of the kernel or its fallback, beyond those of the epilogue.
-    pub(super) fn constants(&self, tiling: &Tiling) -> impl Iterator<Item = Constant> {
+    /// The constants of the kernel itself, beyond those of the epilogue.
+    pub(super) fn constants(&self) -> impl Iterator<Item = Constant> {
         let shared = [
             ("TILE_M", self.tiling.tile[0]),
             ("TILE_N", self.tiling.tile[1]),
@@ -104,7 +104,7 @@ impl Plan {
         ];
         shared
             .into_iter()
-            .chain(tiling.sizes.iter().copied())
+            .chain(self.tiling.sizes.iter().copied())
             .map(|(name, size)| (name, size as u32))
     }
 }
@@ -161,11 +161,8 @@ fn cycles(
     let copied = factors.into_iter().zip(problem.access).filter(|it| it.1 == Access::Copied);
     let copies = copied.map(|(bytes, _)| pass(3.0 * bytes));
     let sum = splits * (135.0 + pass(outputs * sides as f64 * sum_bytes));
-    // The fallback nearly always finds nothing to do.
-    let rescaling = [pass(2.5 * factors[0]), pass(2.5 * factors[1]), 0.0];
-    let rescaling = rescaling.into_iter().filter(|_| tiling.fallback.is_some());
     let mut host = 0.0;
-    for further in copies.chain(rescaling).chain((splits > 1.0).then_some(sum)) {
+    for further in copies.chain((splits > 1.0).then_some(sum)) {
         cycles += DISPATCH_CYCLES + further;
         host += HOST_CYCLES;
     }
@@ -177,9 +174,6 @@ impl fmt::Display for Plan {
         let [m, n] = self.tiling.tile;
         let splits = self.problem.k.div_ceil(self.split_k).max(1);
         write!(f, "{} tile={m}x{n} splits={splits}", self.name)?;
-        if self.tiling.fallback.is_some() {
-            f.write_str(" rescaled")?;
-        }
         let mut access = self.problem.access;
         if self.flipped {
             f.write_str(" flipped")?;
@@ -223,7 +217,7 @@ mod tests {
             (DType::F16, [2, 14336, 4096], "stream tile=2x4 splits=1"),
             (DType::F16, [16, 14336, 4096], "cooperative-thin tile=16x64 splits=1"),
             (DType::F16, [4096, 4096, 4096], "cooperative-large tile=128x128 splits=1"),
-            (DType::BF16, [4096, 4096, 4096], "cooperative-large tile=128x128 splits=1 rescaled"),
+            (DType::BF16, [4096, 4096, 4096], "tiled-large tile=128x128 splits=1"),
             (DType::BF16, [1, 4096, 4096], "stream tile=1x4 splits=1"),
             (DType::F32, [4096, 4096, 4096], "tiled-large tile=128x128 splits=1"),
         ];
