@@ -15,7 +15,7 @@ use super::arithmetic::Arithmetic;
 use super::plan::MAX_TASK_ROWS;
 use super::tasks::Task;
 use super::team::share;
-use super::worker::{Job, Staging, Worker};
+use super::worker::{Job, Spares, Staging, Worker};
 use crate::buffer::CpuBuffer;
 use crate::lock::lock;
 
@@ -31,11 +31,14 @@ pub(super) fn tally<M: Arithmetic, Tag, Total: Send + std::iter::Sum>(
     each: impl Fn(Tag, usize) -> Total + Sync,
 ) -> Result<Total> {
     let per_worker = share(job.plan.workers, tasks, |tasks| {
-        let (mut worker, mut staging) = (Worker::new(job), Staging::new(job)?);
+        let (mut worker, mut spares) = (Worker::new(job), Spares::default());
         let mut ends = CpuBuffer::unspecified(job.pool, MAX_TASK_ROWS.min(job.operands.a.rows()))?;
         let answers = tasks.map(|(task, tag)| {
+            let mut staging = Staging::for_task(job, &task, &mut spares)?;
             worker.run(&task, &mut staging, &mut ends[..task.rows.len()])?;
-            Ok(each(tag, staging.len))
+            let answer = each(tag, staging.len);
+            spares[usize::from(task.is_wide)].push(staging);
+            Ok(answer)
         });
         answers.sum::<Result<Total>>()
     });
@@ -50,10 +53,12 @@ pub(super) fn assemble<M: Arithmetic>(
     columns: &mut [u32],
     values: &mut [M::Value],
 ) -> Result<usize> {
-    let tasks = job.plan.tasks(job.filter.top_k.is_some()).enumerate().map(move |(index, task)| {
-        let own = ends.split_off_mut(..task.rows.len()).unwrap_or_default();
-        (index, task, own)
-    });
+    let tasks = job.plan.tasks(job.filter.top_k.is_some(), job.wide).enumerate().map(
+        move |(index, task)| {
+            let own = ends.split_off_mut(..task.rows.len()).unwrap_or_default();
+            (index, task, own)
+        },
+    );
     let state = State { rest: Place { start: 0, columns, values }, sized: vec![], placed: vec![] };
     let order = Order { state: Mutex::new(state), next: 0.into(), failed: false.into() };
     let outcomes = share(job.plan.workers, tasks, |tasks| {
@@ -70,18 +75,20 @@ fn work<M: Arithmetic>(
     tasks: &mut dyn Iterator<Item = (usize, Task, &mut [u64])>,
 ) -> Result<()> {
     let mut worker = Worker::new(job);
-    let (mut staged, mut spare) = (VecDeque::new(), Vec::new());
+    let (mut staged, mut spares) = (VecDeque::new(), Spares::default());
     loop {
         let task = tasks.next();
         let finished = task.is_none();
+        // The budget has room for one wide task, so that one leaves before the next task starts.
+        let is_wide = task.as_ref().is_some_and(|(_, task, _)| task.is_wide);
         if let Some((index, task, ends)) = task {
-            let mut staging = spare.pop().map_or_else(|| Staging::new(job), Ok)?;
+            let mut staging = Staging::for_task(job, &task, &mut spares)?;
             worker.run(&task, &mut staging, ends)?;
             order.report(index, staging.len);
             staged.push_back((index, staging, ends));
         }
         while let Some(&(oldest, ..)) = staged.front() {
-            let must_wait = finished || staged.len() == job.plan.max_staged;
+            let must_wait = finished || is_wide || staged.len() == job.plan.max_staged;
             let Some(place) = order.claim(oldest, must_wait) else {
                 // A wait ends empty-handed only when another worker has an error to return.
                 if must_wait { return Ok(()) } else { break }
@@ -90,7 +97,7 @@ fn work<M: Arithmetic>(
             ends.iter_mut().for_each(|end| *end += place.start as u64);
             place.columns.copy_from_slice(&staging.columns[..place.columns.len()]);
             M::round_all(&staging.sums, place.values);
-            spare.push(staging);
+            spares[usize::from(is_wide && staged.is_empty())].push(staging);
         }
         if finished {
             return Ok(());

@@ -10,13 +10,19 @@ use std::sync::Arc;
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
-use super::operands::{Row, SLACK, Sink};
+use super::operands::{Reads, Row, SLACK, Sink};
 use super::simd::{BLOCK, Blocks, Simd};
+use super::tasks::MANY_TERMS;
 use super::tiles::{TILE, TiledRow};
 use crate::buffer::{CpuBuffer, Pool};
 
 /// With this many products for each block, scanning every block costs less than marking blocks.
 const PRODUCTS_PER_UNMARKED_BLOCK: usize = 3;
+
+/// A piece of a row of many terms tests each entry of a row of B shorter than this, in place of a search.
+const TESTED_ROW: usize = 16;
+/// The products that pass are added this many at a time.
+const PICKED: usize = 512;
 
 pub(super) struct Dense<M: Arithmetic> {
     simd: Simd,
@@ -143,6 +149,10 @@ impl<M: Arithmetic> Dense<M> {
             marks: self.marks.as_mut_ptr(),
             block_marks: self.block_marks.as_mut_ptr(),
         };
+        if row.clipped && row.terms.len() >= MANY_TERMS {
+            // SAFETY: the window holds the row's span.
+            return unsafe { window.add_piece(row) };
+        }
         let Some(tiles) = row.tiles.filter(|_| !row.clipped) else {
             // SAFETY: the columns are those of the row's products.
             return row.for_each_segment(
@@ -198,19 +208,58 @@ impl<M: Arithmetic, const LEVELS: usize> Window<M, LEVELS> {
     #[inline(always)]
     unsafe fn add_entries(&self, scale: M::Sum, columns: &[u32], values: &[M::Value]) {
         for (&column, &value) in columns.iter().zip(values) {
-            let place = column as usize - self.start;
-            // SAFETY: the arrays cover the span.
-            unsafe {
-                let sum = self.sums.add(place);
-                *sum = M::add(*sum, M::multiply(scale, value));
-                if LEVELS >= 1 {
-                    *self.marks.add(place) = u8::MAX;
-                }
-                if LEVELS == 2 {
-                    *self.block_marks.add(place / BLOCK) = u8::MAX;
-                }
+            // SAFETY: the column lies in the span.
+            unsafe { self.add(column, M::multiply(scale, value)) };
+        }
+    }
+
+    /// # Safety
+    /// The column must lie in the row's span.
+    #[inline(always)]
+    unsafe fn add(&self, column: u32, product: M::Sum) {
+        let place = column as usize - self.start;
+        // SAFETY: the arrays cover the span.
+        unsafe {
+            let sum = self.sums.add(place);
+            *sum = M::add(*sum, product);
+            if LEVELS >= 1 {
+                *self.marks.add(place) = u8::MAX;
+            }
+            if LEVELS == 2 {
+                *self.block_marks.add(place / BLOCK) = u8::MAX;
             }
         }
+    }
+
+    /// Adds the products of a clipped row. They are picked without a branch and added in one long loop,
+    /// so that the window's cache misses overlap.
+    ///
+    /// # Safety
+    /// The window must be that of `row`.
+    #[inline(never)]
+    unsafe fn add_piece(&self, row: &Row<M>) {
+        let (columns, values) = (row.operands.b.columns, row.operands.b_values);
+        let (start, width) = (row.span.start, row.span.len() as u32);
+        let (mut picked, mut len) = ([(0, M::EMPTY); PICKED], 0);
+        let add_all = |picked: &[(u32, M::Sum)]| {
+            // SAFETY: only columns in the span are picked.
+            picked.iter().for_each(|&(column, product)| unsafe { self.add(column, product) });
+        };
+        row.walk(
+            Reads { unclipped_below: TESTED_ROW, ..Reads::ENTRIES },
+            #[inline(always)]
+            |scale, _, entries| {
+                for (&column, &value) in columns[entries.clone()].iter().zip(&values[entries]) {
+                    if len >= PICKED {
+                        add_all(&picked);
+                        len = 0;
+                    }
+                    picked[len] = (column, M::multiply(scale, value));
+                    len += usize::from(column.wrapping_sub(start) < width);
+                }
+            },
+        );
+        add_all(&picked[..len]);
     }
 
     /// # Safety

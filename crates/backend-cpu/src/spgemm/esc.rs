@@ -11,7 +11,7 @@ use std::sync::Arc;
 use sparsefuse_core::Result;
 
 use super::arithmetic::Arithmetic;
-use super::operands::{Row, SLACK, Sink, is_thin};
+use super::operands::{Reads, Row, SLACK, Sink, is_slender, is_thin};
 use super::simd::{MAX_SHORT_SORT, ShortRows, Simd, Sorted};
 use crate::buffer::{CpuBuffer, Pool};
 
@@ -104,6 +104,7 @@ impl<M: Arithmetic> List<M> {
             #[inline(always)]
             || match is_thin(row.products, &row.terms) {
                 true => self.list_products::<2>(row),
+                false if is_slender(row.products, &row.terms) => self.list_products::<4>(row),
                 false => self.list_products::<8>(row),
             },
         );
@@ -116,7 +117,8 @@ impl<M: Arithmetic> List<M> {
         let (b_columns, b_values) = (row.operands.b.columns, row.operands.b_values);
         let (columns, sums) = (self.columns.as_mut_ptr(), self.sums.as_mut_ptr());
         let mut len = 0;
-        row.for_each_term(
+        row.walk(
+            Reads { step: STEP, ..Reads::ENTRIES },
             #[inline(always)]
             |scale, _, entries| {
                 let count = entries.end - entries.start;

@@ -98,6 +98,20 @@ pub(super) struct Row<'a, M: Arithmetic> {
     pub prefetch: bool,
 }
 
+/// What a kernel reads of each row of B, so that just that is prefetched.
+#[derive(Clone, Copy)]
+pub(super) struct Reads {
+    pub columns: bool,
+    /// It reads on to a multiple of this many entries.
+    pub step: usize,
+    /// It clips rows of fewer entries than this by itself.
+    pub unclipped_below: usize,
+}
+
+impl Reads {
+    pub const ENTRIES: Self = Self { columns: true, step: 1, unclipped_below: 0 };
+}
+
 /// B's rows are prefetched once it has more entries than the L2 cache holds.
 const CACHED_ENTRIES: usize = 64 << 10;
 /// Where most of them are empty or have one entry, only once it is likely to miss the L3 cache too.
@@ -112,6 +126,12 @@ const LOCAL_TERMS: usize = 64;
 #[inline(always)]
 pub(super) fn is_thin(products: usize, terms: &Range<usize>) -> bool {
     2 * products < 3 * terms.len()
+}
+
+/// Whether most of the terms meet a row of B with four entries or fewer.
+#[inline(always)]
+pub(super) fn is_slender(products: usize, terms: &Range<usize>) -> bool {
+    products <= 3 * terms.len()
 }
 
 /// Whether many terms seem to stay within a short stretch of B, which the hardware prefetches.
@@ -168,7 +188,13 @@ impl<'a, M: Arithmetic> Row<'a, M> {
 
     /// Calls `visit` with each value of A's row, in order, its row of B, and that row's entries.
     #[inline(always)]
-    pub fn for_each_term(&self, mut visit: impl FnMut(M::Sum, usize, Range<usize>)) {
+    pub fn for_each_term(&self, visit: impl FnMut(M::Sum, usize, Range<usize>)) {
+        self.walk(Reads::ENTRIES, visit);
+    }
+
+    /// Like [`for_each_term`](Self::for_each_term), for a `visit` that `reads` more or less than that.
+    #[inline(always)]
+    pub fn walk(&self, reads: Reads, mut visit: impl FnMut(M::Sum, usize, Range<usize>)) {
         let &Operands { a, b, a_values, b_values } = self.operands;
         let (clipped, prefetches) = (self.clipped, self.prefetch);
         let is_thin = is_thin(self.products, &self.terms);
@@ -181,11 +207,16 @@ impl<'a, M: Arithmetic> Row<'a, M> {
                 prefetch(b.offsets, far as usize);
                 let near = a.columns[term + PREFETCH_TERMS] as usize;
                 let first = offset(near);
-                prefetch(b.columns, first);
+                if reads.columns {
+                    prefetch(b.columns, first);
+                }
                 prefetch(b_values, first);
                 if !is_thin {
-                    let last = offset(near + 1).min(first + PREFETCH_ENTRIES).saturating_sub(1);
-                    prefetch(b.columns, last);
+                    let count = (offset(near + 1) - first).clamp(1, PREFETCH_ENTRIES);
+                    let last = first + count.next_multiple_of(reads.step) - 1;
+                    if reads.columns {
+                        prefetch(b.columns, last);
+                    }
                     prefetch(b_values, (first + last) / 2);
                     prefetch(b_values, last);
                 }
@@ -194,6 +225,9 @@ impl<'a, M: Arithmetic> Row<'a, M> {
             let entries = match clipped {
                 false => offset(row)..offset(row + 1),
                 true if misses.as_ref().is_some_and(|misses| misses(row)) => continue,
+                true if offset(row + 1) - offset(row) < reads.unclipped_below => {
+                    offset(row)..offset(row + 1)
+                }
                 true => b.entries_within(row, &self.span),
             };
             visit(M::widen(scale), row, entries);

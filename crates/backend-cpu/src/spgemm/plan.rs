@@ -10,6 +10,7 @@ use super::filter::Filter;
 use super::given::search_cost;
 use super::kinship::{GROUP, Kinship, Relatives};
 use super::operands::Structure;
+use super::simd::prefetch;
 use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
@@ -44,6 +45,8 @@ const MIN_BYTES_PER_WORKER: usize = 1 << 20;
 const BYTES_PER_TASK_ENTRY: usize = 256;
 /// A quarter is for dense windows, where a column takes a sum and a mark. The last is for tiles.
 const BYTES_PER_WINDOW_COLUMN: usize = 36;
+/// Without tiles, that quarter stages one wide piece of a giant row, at 12 bytes for each entry.
+const BYTES_PER_WIDE_ENTRY: usize = 48;
 
 /// A row's number of products, and its kinship in the product.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -182,7 +185,7 @@ pub(super) struct Plan<'a> {
     pub task_cost: usize,
     /// The most entries that the budget allows a task.
     pub entry_limit: usize,
-    /// No task has more entries.
+    /// No task has more entries, but for a wide piece.
     pub task_entries: usize,
     /// How many finished tasks a worker may hold before it waits.
     pub max_staged: usize,
@@ -276,6 +279,11 @@ impl<'a> Plan<'a> {
         })
     }
 
+    /// The most columns of a wide piece.
+    pub fn wide_entries(&self) -> usize {
+        self.window.min(self.budget / self.workers / BYTES_PER_WIDE_ENTRY)
+    }
+
     /// The product has no more entries than this.
     pub fn max_entries(&self) -> usize {
         self.chunks.iter().map(|chunk| chunk.max_entries).fold(0, usize::saturating_add)
@@ -331,6 +339,9 @@ fn count_products(
 ) {
     // Running totals over a stretch of terms spare each short row a loop that the CPU would mispredict.
     const STRETCH: usize = 512;
+    // Where B has more offsets than a cache holds, they are requested this many terms ahead.
+    const PREFETCH_TERMS: usize = 64;
+    const CACHED_OFFSETS: usize = 1 << 19;
     let terms = &a.columns[..a.offsets[rows.end] as usize];
     let mut totals = [0u64; STRETCH + 1];
     let mut stretch = a.offsets[rows.start] as usize..a.offsets[rows.start] as usize;
@@ -341,7 +352,16 @@ fn count_products(
             let mut total = totals[stretch.len()];
             stretch = stretch.end..terms.len().min(stretch.end + reach);
             reach = STRETCH.min(2 * reach);
-            for (slot, &term) in totals[1..].iter_mut().zip(&terms[stretch.clone()]) {
+            let ahead = terms
+                .get(stretch.start + PREFETCH_TERMS..)
+                .filter(|_| b.rows() > CACHED_OFFSETS)
+                .unwrap_or_default();
+            for (place, (slot, &term)) in
+                totals[1..].iter_mut().zip(&terms[stretch.clone()]).enumerate()
+            {
+                if let Some(&far) = ahead.get(place) {
+                    prefetch(b.offsets, far as usize);
+                }
                 total += b.entries(term as usize).len() as u64;
                 *slot = total;
             }

@@ -66,16 +66,28 @@ impl<'a> Product<'a> {
             Algorithm::Auto => Tiles::new(&device.pool, &operands, plan)?,
             _ => None,
         };
-        let regions = Regions::new(&device.pool, plan)?;
-        Ok(Job { pool: &device.pool, simd, plan, operands, tiles, regions, algorithm, filter })
+        let has_wide_pieces = algorithm == Algorithm::Auto && tiles.is_none();
+        let wide = if has_wide_pieces { plan.wide_entries() } else { 0 };
+        let regions = Regions::new(&device.pool, plan, wide)?;
+        Ok(Job {
+            pool: &device.pool,
+            simd,
+            plan,
+            operands,
+            tiles,
+            regions,
+            wide,
+            algorithm,
+            filter,
+        })
     }
 
     /// The symbolic phase.
     pub fn count(&self) -> Result<u64> {
         let [a, b] = [self.a, self.b].map(|matrix| vec![(); matrix.columns.len()]);
         let plan = self.plan()?;
-        let tasks = plan.tasks(false).map(|task| (task, ()));
-        tally(&self.job::<Pattern>(&plan, [&a, &b])?, tasks, |(), len| len as u64)
+        let job = self.job::<Pattern>(&plan, [&a, &b])?;
+        tally(&job, plan.tasks(false, job.wide).map(|task| (task, ())), |(), len| len as u64)
     }
 
     /// The numeric phase.
@@ -173,7 +185,7 @@ fn estimate<M: Arithmetic>(job: &Job<M>) -> Result<usize> {
         if products > stride / 8 || max_entries > plan.task_entries {
             assumed += max_entries.min(products) as f64 / products as f64;
         } else {
-            tasks.push((Task { rows: row..row + 1, piece: None }, products));
+            tasks.push((Task::whole(row..row + 1), products));
         }
     }
     let measured = tally(job, tasks.into_iter(), |products, len| len as f64 / products as f64)?;

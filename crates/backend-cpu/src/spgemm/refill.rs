@@ -14,10 +14,10 @@ use sparsefuse_core::{Error, Result};
 use super::arithmetic::Arithmetic;
 use super::dense::Dense;
 use super::given::{search, takes_window};
-use super::operands::{Operands, Row, Sink, Structure};
+use super::operands::{Operands, Reads, Row, SLACK, Sink, Structure, is_slender};
 use super::regions::Regions;
 use super::repeat::{Repeater, Run};
-use super::steps::{Method, SPARE_SLOTS, Step, Steps};
+use super::steps::{JOINED_PRODUCTS, Method, SPARE_SLOTS, Step, Steps};
 use super::tiles::Tiles;
 use super::worker::Job;
 use crate::buffer::CpuBuffer;
@@ -35,6 +35,7 @@ struct Refill<M: Arithmetic> {
 
 struct Scratch<M: Arithmetic> {
     sums: CpuBuffer<M::Sum>,
+    products: CpuBuffer<M::Sum>,
     dense: Dense<M>,
     repeater: Repeater<M>,
     window: usize,
@@ -53,7 +54,8 @@ impl CpuSpgemmPlan {
             let sums = CpuBuffer::unspecified(job.pool, longest + SPARE_SLOTS)?;
             let mut repeater = Repeater::default();
             repeater.reserve(job.pool)?;
-            Ok(Scratch { sums, dense, repeater, window })
+            let products = CpuBuffer::unspecified(job.pool, JOINED_PRODUCTS + SLACK)?;
+            Ok(Scratch { sums, products, dense, repeater, window })
         };
         let scratches = (0..job.plan.workers).map(scratch).collect::<Result<_>>()?;
         Ok(Self(Box::new(Refill { steps, tiles: job.tiles, regions: job.regions, scratches })))
@@ -99,18 +101,59 @@ impl CpuSpgemmPlan {
     }
 }
 
+/// Lists the products of `row` in whole steps, so that short rows of B take no branch.
+#[inline(never)]
+fn list_products<M: Arithmetic>(row: &Row<M>, products: &mut [M::Sum]) {
+    const STEP: usize = 4;
+    let (values, mut len) = (row.operands.b_values, 0);
+    row.walk(
+        Reads { columns: false, step: STEP, ..Reads::ENTRIES },
+        #[inline(always)]
+        |scale, _, entries| {
+            let (mut from, mut to) = (entries.start, len);
+            len += entries.end - entries.start;
+            while let Some(step) = values[from..].first_chunk::<STEP>() {
+                products[to..to + STEP]
+                    .copy_from_slice(&step.map(|value| M::multiply(scale, value)));
+                (from, to) = (from + STEP, to + STEP);
+                if to >= len {
+                    return;
+                }
+            }
+            for (product, &value) in products[to..len].iter_mut().zip(&values[from..]) {
+                *product = M::multiply(scale, value);
+            }
+        },
+    );
+}
+
 impl<M: Arithmetic> Scratch<M> {
     /// Leaves the step's entries at the start of `sums`.
     fn run(&mut self, step: &Step, mut row: Row<M>, slots: &[u16], product: Structure) {
         let Range { start, end } = step.entries;
         let sums = &mut self.sums[..end - start + SPARE_SLOTS];
         match step.method {
+            Method::Mapped { first_slot }
+                if step.products <= JOINED_PRODUCTS && is_slender(step.products, &row.terms) =>
+            {
+                sums.fill(M::EMPTY);
+                list_products(&row, &mut self.products);
+                for (&slot, &product) in
+                    slots[first_slot..][..step.products].iter().zip(&*self.products)
+                {
+                    let sum = &mut sums[usize::from(slot)];
+                    *sum = M::add(*sum, product);
+                }
+            }
             Method::Mapped { first_slot } => {
                 sums.fill(M::EMPTY);
                 let mut slots = &slots[first_slot..][..step.products];
-                row.for_each_segment(
+                let values = row.operands.b_values;
+                row.walk(
+                    Reads { columns: false, ..Reads::ENTRIES },
                     #[inline(always)]
-                    |scale, _, values| {
+                    |scale, _, entries| {
+                        let values = &values[entries];
                         let own = slots.split_off(..values.len()).unwrap_or_default();
                         for (&slot, &value) in own.iter().zip(values) {
                             let sum = &mut sums[usize::from(slot)];

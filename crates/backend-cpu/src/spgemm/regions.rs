@@ -13,6 +13,8 @@ use super::team::share;
 use crate::buffer::{CpuBuffer, Pool};
 
 const ROWS_PER_BLOCK: usize = 4096;
+/// Too many rows reach each of fewer pieces than this, and the test would be mispredicted.
+const MIN_PIECES: usize = 8;
 
 pub(super) struct Regions {
     of_row: CpuBuffer<u64>,
@@ -21,9 +23,12 @@ pub(super) struct Regions {
 }
 
 impl Regions {
-    /// `None` unless the pieces of giant rows take more steps than a pass over B.
-    pub fn new(pool: &Arc<Pool>, plan: &Plan) -> Result<Option<Self>> {
+    /// `None` unless the pieces of giant rows are many, and take more steps than a pass over B.
+    pub fn new(pool: &Arc<Pool>, plan: &Plan, wide: usize) -> Result<Option<Self>> {
         let (a, b) = (plan.a, plan.b);
+        if plan.task_entries.max(wide).saturating_mul(MIN_PIECES) > b.width {
+            return Ok(None);
+        }
         let cut = plan.chunks.iter().filter(|chunk| chunk.max_entries > plan.task_entries);
         let steps = cut.map(|chunk| {
             a.entries(chunk.rows.start).len().saturating_mul(chunk.max_entries / plan.task_entries)

@@ -6,7 +6,9 @@ use sparsefuse_core::{Error, Result};
 
 use super::arithmetic::Arithmetic;
 use super::operands::Structure;
+use super::plan::Plan;
 use super::repeat::{MAX_PRODUCTS, MIN_RUN};
+use super::tasks::MANY_TERMS;
 use super::team::share;
 use super::worker::Job;
 use crate::buffer::CpuBuffer;
@@ -15,7 +17,7 @@ use crate::buffer::CpuBuffer;
 /// addition waits for the one before.
 pub(super) const SPARE_SLOTS: usize = 8;
 /// Short rows join one step while its sums fit the L1 cache.
-const JOINED_PRODUCTS: usize = 2048;
+pub(super) const JOINED_PRODUCTS: usize = 2048;
 const RUN_ENTRIES: usize = 8192;
 /// A long row is not mapped if a filter may have dropped all but one in this many of its products.
 const MAX_WASTE: usize = 4;
@@ -123,12 +125,11 @@ fn cut<M: Arithmetic>(job: &Job<M>, product: Structure) -> Result<(Vec<Step>, us
             }
             slots += products;
         } else {
-            let pieces = entries.len().div_ceil(max_entries);
-            for start in entries.clone().step_by(max_entries) {
-                let (entries, method) = (
-                    start..entries.end.min(start + max_entries),
-                    Method::Given { is_piece: pieces > 1 },
-                );
+            let piece = piece_entries(plan, row, product.row(row), max_entries);
+            let pieces = entries.len().div_ceil(piece);
+            for start in entries.clone().step_by(piece) {
+                let (entries, method) =
+                    (start..entries.end.min(start + piece), Method::Given { is_piece: pieces > 1 });
                 push(
                     &mut list,
                     Step {
@@ -143,6 +144,16 @@ fn cut<M: Arithmetic>(job: &Job<M>, product: Structure) -> Result<(Vec<Step>, us
         row += 1;
     }
     Ok((list, slots))
+}
+
+/// How many of the `columns` of `row` go to one step: `usual`, or more if that saves walks over many terms.
+fn piece_entries(plan: &Plan, row: usize, columns: &[u32], usual: usize) -> usize {
+    if plan.a.entries(row).len() < MANY_TERMS || plan.b.width > plan.window {
+        return usual;
+    }
+    let for_balance = plan.chunk(row).effort / (plan.effort / (4 * plan.workers)).max(1);
+    let pieces = columns.len().div_ceil(plan.entry_limit).max(for_balance).max(1);
+    columns.len().div_ceil(pieces).max(usual)
 }
 
 /// Finds the sum of each product of `step`. `window` has a place for each column, or is empty.

@@ -9,6 +9,8 @@ use super::plan::{Chunk, Plan, TASK_COSTS};
 
 /// A giant row is cut for balance only while its pieces keep this many products for each term.
 const MIN_PRODUCTS_PER_CUT_TERM: usize = 64;
+/// With this many it is also cut to the size of other tasks, whose workers would soon wait for it.
+const MIN_PRODUCTS_PER_FREELY_CUT_TERM: usize = 4096;
 /// From this many terms on, one more walk over them costs more than pieces of a loose fit.
 pub(super) const MANY_TERMS: usize = 2048;
 /// Such a row is cut evenly, with no look at its columns, up to this many columns for each product.
@@ -21,26 +23,35 @@ pub(super) struct Task {
     pub rows: Range<usize>,
     /// The columns of row `rows.start`, if the task is a piece of it.
     pub piece: Option<Range<u32>>,
+    /// Whether it may have more entries than [`Plan::task_entries`].
+    pub is_wide: bool,
+}
+
+impl Task {
+    pub fn whole(rows: Range<usize>) -> Self {
+        Self { rows, piece: None, is_wide: false }
+    }
 }
 
 impl<'a> Plan<'a> {
     /// The tasks, in the order of their entries. Giant rows are cut as they come up, unless they must
-    /// stay `whole`; then their worker goes through the pieces.
-    pub fn tasks(&self, whole: bool) -> impl Iterator<Item = Task> + Send {
+    /// stay `whole`; then their worker goes through the pieces. A wide piece has up to `wide` columns.
+    pub fn tasks(&self, whole: bool, wide: usize) -> impl Iterator<Item = Task> + Send {
         self.chunks.iter().flat_map(move |chunk| {
             let row = chunk.rows.start;
-            let mut pieces = if whole { None } else { self.pieces(chunk, self.workers) };
-            let uncut = pieces.is_none().then(|| Task { rows: chunk.rows.clone(), piece: None });
+            let mut pieces = if whole { None } else { self.pieces(chunk, self.workers, wide) };
+            let uncut = pieces.is_none().then(|| Task::whole(chunk.rows.clone()));
             uncut.into_iter().chain(std::iter::from_fn(move || {
                 let pieces = pieces.as_mut()?;
                 let piece = Some(pieces.next()?);
-                Some(Task { rows: row..row + usize::from(pieces.rest.is_empty()), piece })
+                let rows = row..row + usize::from(pieces.rest.is_empty());
+                Some(Task { rows, piece, is_wide: pieces.limit > self.task_entries })
             }))
         })
     }
 
     /// Cuts a row whose entries overflow a task, or whose products would leave some of `workers` idle.
-    pub fn pieces(&self, chunk: &Chunk, workers: usize) -> Option<Pieces<'a>> {
+    pub fn pieces(&self, chunk: &Chunk, workers: usize, wide: usize) -> Option<Pieces<'a>> {
         if chunk.rows.len() != 1 || chunk.products == 0 || chunk.max_entries == 0 {
             return None;
         }
@@ -48,7 +59,9 @@ impl<'a> Plan<'a> {
         let fair_share = (self.effort / (4 * workers)).max(TASK_COSTS.end);
         let most_pieces = chunk.effort / (MIN_PRODUCTS_PER_CUT_TERM * terms.len());
         let for_balance = if workers > 1 { chunk.effort / fair_share } else { 0 };
-        let count = for_balance.min(most_pieces).max(1);
+        let for_pace = if workers > 1 { chunk.max_entries / TASK_COSTS.end } else { 0 };
+        let free_pieces = chunk.effort / (MIN_PRODUCTS_PER_FREELY_CUT_TERM * terms.len());
+        let count = for_balance.min(most_pieces).max(for_pace.min(free_pieces)).max(1);
         (count > 1 || chunk.max_entries > self.task_entries).then(|| {
             let (matrix, rows) = match self.mask {
                 None => (self.b, Cow::from(terms)),
@@ -59,14 +72,19 @@ impl<'a> Plan<'a> {
                 && chunk.max_entries > self.task_entries
                 && matrix.width / EVEN_COLUMNS_PER_PRODUCT <= chunk.products;
             let (rest, count) = match is_even {
-                true => {
-                    (0..matrix.width as u32, count.max(matrix.width.div_ceil(self.task_entries)))
-                }
+                true => (0..matrix.width as u32, count.max(self.even_pieces(workers, wide))),
                 false => (matrix.span(&rows), count),
             };
             let widest = rest.len().div_ceil(count);
-            Pieces { matrix, rows, rest, width: widest, widest, limit: self.task_entries }
+            let limit = if is_even { widest.max(self.task_entries) } else { self.task_entries };
+            Pieces { matrix, rows, rest, width: widest, widest, limit }
         })
+    }
+
+    /// Into how many pieces a row of many terms is cut. Wide ones save walks, but keep all `workers` busy.
+    fn even_pieces(&self, workers: usize, wide: usize) -> usize {
+        let fewest = self.b.width.div_ceil(wide.max(1)).next_multiple_of(workers);
+        fewest.min(self.b.width.div_ceil(self.task_entries))
     }
 }
 

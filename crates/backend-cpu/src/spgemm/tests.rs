@@ -186,6 +186,19 @@ fn giant_rows_of_many_terms_are_cut_evenly() {
 }
 
 #[test]
+fn wide_pieces_take_turns_with_ordinary_tasks() {
+    let a = matrix([900, 3000], |row, random| match row % 300 {
+        150 => (0..3000).collect(),
+        _ => (0..5).map(|_| random.below(3000)).collect(),
+    });
+    // A few rows are long enough to be searched, and the last ones end B in the middle of a step.
+    let b = matrix([3000, 50_000], |row, random| {
+        (0..if row % 500 == 0 { 2000 } else { row % 5 }).map(|_| random.below(50_000)).collect()
+    });
+    check(&a, &b);
+}
+
+#[test]
 fn hubs_of_even_and_uneven_density_are_searched() {
     let b = matrix([3, 1 << 26], |row, random| {
         (1..6000).map(|entry| [7 * entry + random.below(7), entry * entry, entry][row]).collect()

@@ -36,6 +36,8 @@ pub(super) struct Job<'a, M: Arithmetic> {
     pub operands: Operands<'a, M>,
     pub tiles: Option<Tiles<M>>,
     pub regions: Option<Regions>,
+    /// The most columns of a wide piece, or 0 if there are to be none.
+    pub wide: usize,
     pub algorithm: Algorithm,
     pub filter: Filter<'a>,
 }
@@ -47,12 +49,19 @@ pub(super) struct Staging<M: Arithmetic> {
     pub len: usize,
 }
 
+/// Idle buffers for ordinary tasks, and for wide ones.
+pub(super) type Spares<M> = [Vec<Staging<M>>; 2];
+
 impl<M: Arithmetic> Staging<M> {
-    pub fn new(job: &Job<M>) -> Result<Self> {
+    /// Takes one of `spares`, or makes one with room for tasks like `task`.
+    pub fn for_task(job: &Job<M>, task: &Task, spares: &mut Spares<M>) -> Result<Self> {
+        if let Some(spare) = spares[usize::from(task.is_wide)].pop() {
+            return Ok(spare);
+        }
         // The pieces of a ranked row gather behind the best of those before.
         let longest = || job.plan.chunks.iter().map(|chunk| chunk.max_entries).max().unwrap_or(0);
         let best = job.filter.top_k.map_or(0, |top| longest().min(top.k as usize));
-        let capacity = job.plan.task_entries + best + SLACK;
+        let capacity = if task.is_wide { job.wide } else { job.plan.task_entries + best } + SLACK;
         let columns = CpuBuffer::unspecified(job.pool, capacity)?;
         Ok(Self { columns, sums: CpuBuffer::unspecified(job.pool, capacity)?, len: 0 })
     }
@@ -124,7 +133,7 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         let first = task.rows.start;
         let mut all = Sink { columns: &mut staging.columns, sums: &mut staging.sums };
         let is_ranked_row = filter.top_k.is_some() && task.rows.len() == 1;
-        let own_pieces = is_ranked_row.then(|| plan.pieces(&plan.chunk(first), 1)).flatten();
+        let own_pieces = is_ranked_row.then(|| plan.pieces(&plan.chunk(first), 1, 0)).flatten();
         let mut len = 0;
         if task.piece.is_some() || own_pieces.is_some() {
             for piece in task.piece.clone().into_iter().chain(own_pieces.into_iter().flatten()) {
@@ -184,7 +193,8 @@ impl<'a, M: Arithmetic> Worker<'a, M> {
         let columns = columns.start.max(filter.first_column(index)).min(columns.end)..columns.end;
         let mut row = self.row(index);
         if columns != row.span {
-            let fits_window = (1..=plan.window.min(plan.task_entries)).contains(&columns.len());
+            let room = plan.task_entries.max(sink.columns.len().saturating_sub(SLACK));
+            let fits_window = (1..=plan.window.min(room)).contains(&columns.len());
             let is_free = filter.mask.is_none() && *algorithm == Algorithm::Auto;
             // The window has no need of the count, which would take a second walk.
             if row.terms.len() >= MANY_TERMS && fits_window && is_free {
